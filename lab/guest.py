@@ -1,0 +1,96 @@
+"""A guest: a network namespace with one interface, whose other end is a host's tap."""
+
+import http.client
+import socket
+from dataclasses import dataclass
+
+from lab.system import inside, ip, run, sysctl, wait_until
+
+# Only ever dialled from inside a guest, whose sole link leads to a lab host.
+METADATA = {4: "169.254.169.254", 6: "fe80::a9fe:a9fe"}
+
+
+@dataclass
+class Answer:
+    status: int
+    headers: http.client.HTTPMessage
+    body: bytes
+
+    @property
+    def text(self):
+        return self.body.decode()
+
+
+class Guest:
+    """Not yet on any bridge: plug `tap` into one. With no `via`, the metadata address is on-link."""
+
+    def __init__(self, host, mac, cidrs, via=None, mtu=1500):
+        self.host, self.mac, self.cidrs = host, mac, list(cidrs)
+        self.namespace = host.lab.add_namespace("vm")
+        self.tap = "t" + self.namespace
+        sysctl(self.namespace, ipv6__conf__default__accept_dad=0, ipv6__conf__default__router_solicitations=0)
+        ip(
+            f"link add {self.tap} mtu {mtu} type veth peer name eth0 address {mac} mtu {mtu} netns {self.namespace}",
+            f"link set {self.tap} arp off up",
+            namespace=host.namespace,
+        )
+        # The userspace datapath does not fill in offloaded checksums.
+        self.run("ethtool", "-K", "eth0", "tx", "off")
+        lines = ["link set eth0 up", *(f"address add {cidr} dev eth0" for cidr in self.cidrs)]
+        if any("." in cidr for cidr in self.cidrs):
+            lines.append(f"route add {METADATA[4]} {f'via {via}' if via else ''} dev eth0")
+        ip(*lines, namespace=self.namespace)
+
+    @property
+    def address(self):
+        return self.cidrs[0].partition("/")[0]
+
+    def run(self, *command, **options):
+        return run(*command, namespace=self.namespace, **options)
+
+    def connect(self, port=80, family=4, kind=socket.SOCK_STREAM, timeout=10.0, source=None):
+        """A socket of this guest, connected to the metadata address. Any thread may use it."""
+        with inside(self.namespace):
+            connection = socket.socket(socket.AF_INET if family == 4 else socket.AF_INET6, kind)
+            scope = (0, socket.if_nametoindex("eth0")) if family == 6 else ()
+        try:
+            connection.settimeout(timeout)
+            if source:
+                connection.bind((source, 0, *scope))
+            connection.connect((METADATA[family], port, *scope))
+        except OSError:
+            connection.close()
+            raise
+        return connection
+
+    def http(self, port=80, family=4, timeout=10.0, source=None):
+        """One HTTP connection, which never silently opens another."""
+        client = http.client.HTTPConnection(METADATA[family], port)
+        client.auto_open = 0
+        client.sock = self.connect(port, family, timeout=timeout, source=source)
+        return client
+
+    def request(self, path, method="GET", body=None, headers=None, **options):
+        client = self.http(**options)
+        try:
+            client.request(method, path, body, headers or {})
+            response = client.getresponse()
+            return Answer(response.status, response.headers, response.read())
+        finally:
+            client.close()
+
+    def answer_or_none(self, path="/openstack", timeout=0.3, **options):
+        try:
+            return self.request(path, timeout=timeout, **options)
+        except (OSError, http.client.HTTPException):
+            return None
+
+    def wait_served(self, path="/openstack", within=20.0, **options):
+        def served():
+            answer = self.answer_or_none(path, **options)
+            return answer if answer and answer.status == 200 else None
+
+        return wait_until(served, f"an answer to {path} in {self.namespace}", within)
+
+    def destroy(self):
+        self.host.lab.remove_namespace(self.namespace)

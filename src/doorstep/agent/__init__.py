@@ -1,0 +1,1 @@
+"""The privileged process: watches the sources, plans, and applies the difference."""

@@ -1,0 +1,1 @@
+"""Options, and the files that Doorstep keeps under state_path."""

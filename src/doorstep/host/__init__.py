@@ -1,0 +1,1 @@
+"""Drivers that make one part of the host match the plan."""

@@ -1,0 +1,1 @@
+"""What Doorstep knows, as immutable values, and the formats it is stored in. No I/O."""

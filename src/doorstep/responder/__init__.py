@@ -1,0 +1,1 @@
+"""The unprivileged process behind HAProxy: serves what HAProxy cannot."""

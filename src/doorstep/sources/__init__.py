@@ -1,0 +1,1 @@
+"""Where facts come from: the OVS and OVN databases, files and DNS."""
