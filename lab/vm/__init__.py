@@ -1,0 +1,1 @@
+"""Real virtual machines and real guest software for the lab."""
