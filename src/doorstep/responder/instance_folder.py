@@ -9,7 +9,7 @@ import os
 import re
 import stat
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,6 +25,7 @@ MAX_KIB = {SETTINGS: 64, USER_DATA: 1024, VENDOR_DATA: 256, NETWORK_DATA: 256}
 _KEYS = ("hostname", "name", "public_keys", "meta", "availability_zone", "project_id")
 _LABEL = r"[A-Za-z0-9]([A-Za-z0-9_-]{0,61}[A-Za-z0-9])?"
 _HOSTNAME = re.compile(rf"(?=.{{1,253}}$){_LABEL}(\.{_LABEL})*")
+_LINE = re.compile(r"[^\x00-\x1f\x7f-\x9f]{1,255}")
 _KEY_NAME = re.compile(r"[A-Za-z0-9@._ -]{1,255}")
 
 
@@ -158,7 +159,8 @@ def _parse_settings(content: bytes) -> dict[str, object]:
     try:
         written = tomllib.loads(text.decode(content))
     except ValueError as error:
-        raise InputError(f"is not TOML: {error}") from None
+        hint = "; it has no-break spaces, as text from web pages does" if b"\xc2\xa0" in content else ""
+        raise InputError(f"is not TOML: {error}{hint}") from None
     except RecursionError:
         raise InputError("is nested too deeply") from None
     settings: dict[str, object] = {}
@@ -180,8 +182,8 @@ def _line(settings: Mapping[str, object], key: str) -> str | None:
     if not isinstance(value, str):
         raise InputError(f"{key} must be a string in quotes")
     value = value.strip()
-    if not 1 <= len(value) <= 255 or not value.isprintable():
-        raise InputError(f"{key} must be one line of 1 to 255 printable characters")
+    if not _LINE.fullmatch(value):
+        raise InputError(f"{key} must be one line of 1 to 255 characters")
     return value
 
 
@@ -204,14 +206,13 @@ def _public_keys(value: object) -> dict[str, str]:
         raise InputError("public_keys must be a string, a list of strings or a table of them")
     keys = {}
     for name, key in value.items():
+        _refuse_misplaced("public_keys", name, _KEYS)
         if not _KEY_NAME.fullmatch(name):
             raise InputError(f"public_keys: name {text.shown(name)} must be letters, digits or '@._- '")
         if isinstance(key, str) and "PRIVATE KEY" in key:
             raise InputError(f"public_keys: {name} is a private key; use the contents of the .pub file")
         if not isinstance(key, str) or len(key.split()) < 2 or len(key.strip().splitlines()) > 1:
-            raise InputError(
-                f"public_keys: {name} must be one line such as 'ssh-ed25519 AAAA...'{_misplaced(name)}"
-            )
+            raise InputError(f"public_keys: {name} must be one line such as 'ssh-ed25519 AAAA...'")
         keys[name] = key.strip()
     return keys
 
@@ -221,12 +222,16 @@ def _meta(table: object) -> dict[str, str]:
         raise InputError("meta must be a table")
     meta = {}
     for key, value in table.items():
+        # The other settings' names are common as metadata keys.
+        _refuse_misplaced("meta", key, ("project_id", "public_keys"))
         if not isinstance(value, str | int):
-            raise InputError(f"meta: {text.shown(key)} must be a string in quotes{_misplaced(key)}")
+            raise InputError(f"meta: {text.shown(key)} must be a string in quotes")
         # Nova's values are always strings.
         meta[key] = str(value).lower() if isinstance(value, bool) else str(value)
     return meta
 
 
-def _misplaced(key: str) -> str:
-    return "; move it above the first [table]" if standard_name(key) in _KEYS else ""
+def _refuse_misplaced(table: str, key: str, settings: Sequence[str]) -> None:
+    # In TOML, a line added at the end of the file joins the last table.
+    if standard_name(key) in settings:
+        raise InputError(f"{table}: {standard_name(key)} is a setting; move it above the first [table]")
