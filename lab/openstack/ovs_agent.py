@@ -65,14 +65,14 @@ class OvsAgent:
         return self.daemon.output()[self._log_start :]
 
     def wait(self):
-        """Until the agent has wired the ports that it found, and removed the flows of its last run."""
-
-        def has_cleaned_up():
-            return "completed. Processed ports" in self.output().partition("Cleaning stale br-int flows")[2]
-
-        self.daemon.wait_until(has_cleaned_up, "the OVS agent's first pass", 240)
+        """Until the agent has wired the ports that it found."""
+        self.daemon.wait_until(lambda: "iteration:0 completed" in self.output(), "its first pass", 240)
         if self._peer and DATAPATH == "netdev":
             self.host.run("ethtool", "-K", "tap-meta", "tx", "off")
+
+    def has_cleaned_up(self):
+        """Whether it has deleted its last run's flows, which it does at the first port event after start."""
+        return "cleanup stale flows. Elapsed" in self.output()
 
     def stop(self):
         self.daemon.stop(signal.SIGKILL)

@@ -25,9 +25,19 @@ def create(admin, wanted):
         for name, key in wanted["keys"].items()
     ]
     flavor = objects.Flavor(
-        **{"id": 1, "flavorid": "1", "name": "m1.tiny", "memory_mb": 512, "vcpus": 1, "root_gb": 1},
-        **{"ephemeral_gb": 0, "swap": 0, "rxtx_factor": 1.0, "vcpu_weight": 0, "extra_specs": {}},
-        **{"disabled": False, "is_public": True},
+        id=1,
+        flavorid="1",
+        name="m1.tiny",
+        memory_mb=512,
+        vcpus=1,
+        root_gb=1,
+        ephemeral_gb=0,
+        swap=0,
+        rxtx_factor=1.0,
+        vcpu_weight=0,
+        extra_specs={},
+        disabled=False,
+        is_public=True,
     )
     objects.Instance(
         admin,
