@@ -60,7 +60,7 @@ class Nova:
     ):
         """`user_data` is bytes, and `keys` maps names to public keys.
 
-        `ports` appear in network_data.json. Each is a dict of id, mac, network_id, cidrs and maybe mtu.
+        `ports` appear in network_data.json. Each has id, mac, network_id, cidrs, and maybe mtu and dhcp.
         """
         instance = Instance(instance_id or str(uuid.uuid4()), project_id or uuid.uuid4().hex, name)
         wanted = {

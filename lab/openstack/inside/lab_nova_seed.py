@@ -13,7 +13,8 @@ from nova.network import model  # noqa: E402
 
 def interface(port):
     subnets = [
-        model.Subnet(cidr=cidr, ips=[model.FixedIP(address=address)]) for address, cidr in port["addresses"]
+        model.Subnet(cidr=cidr, ips=[model.FixedIP(address=address)], enable_dhcp=port.get("dhcp", False))
+        for address, cidr in port["addresses"]
     ]
     network = model.Network(id=port["network_id"], label="lab", subnets=subnets, mtu=port["mtu"])
     return model.VIF(id=port["id"], address=port["mac"], network=network, type="ovs")
