@@ -31,6 +31,8 @@ class Neutron:
         self._configure(channels, sections or {})
         if channels:
             self.manage("--subproject", "doorstep", "upgrade", "heads")
+        if self.rabbit:
+            self.rabbit.wait()
         self.api = lab.daemon(
             f"{self.directory.name}-api",
             *(NEUTRON.program("gunicorn"), f"--bind={self.address}:{self.port}", "--threads=4"),
@@ -42,8 +44,6 @@ class Neutron:
             self.wait()
 
     def wait(self):
-        if self.rabbit:
-            self.rabbit.wait()
         self.api.wait_until(self._answers, "Neutron to answer", 180)
 
     def client(self, project_id=None, roles=("member", "reader")):

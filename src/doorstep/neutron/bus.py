@@ -1,0 +1,16 @@
+"""The messages between the service plugin and the L2 extension on ML2/OVS.
+
+A notice says only that something changed. The host then fetches the present state, so notices may
+be repeated or arrive in any order.
+
+| Topic        | Kind   | Method                     | Meaning                                         |
+|--------------|--------|----------------------------|-------------------------------------------------|
+| NOTICE_TOPIC | fanout | channels_changed()         | A definition or an offer changed                |
+| NOTICE_TOPIC | fanout | networks_changed(ids)      | These networks' open channels changed           |
+| NOTICE_TOPIC | fanout | server_started()           | Earlier notices may have been lost              |
+| FETCH_TOPIC  | call   | fetch(network_ids)         | {"channels": record, "open": {network: [IDs]}}  |
+"""
+
+VERSION = "1.0"
+NOTICE_TOPIC = "doorstep-notices"
+FETCH_TOPIC = "doorstep-channels"

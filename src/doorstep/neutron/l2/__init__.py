@@ -1,0 +1,1 @@
+"""The L2 extension `doorstep`, for neutron-openvswitch-agent."""

@@ -1,0 +1,1 @@
+"""The service plugin: channels as a Neutron API, delivered to the hypervisors."""

@@ -1,0 +1,79 @@
+"""The API's definition, under the names that Neutron looks for."""
+
+from typing import Any
+
+from neutron_lib import constants
+from neutron_lib.api import converters
+
+ALIAS = "external-service-channels"
+NAME = "External service channels"
+DESCRIPTION = "Services that guests reach on the metadata addresses, through Doorstep"
+UPDATED_TIMESTAMP = "2026-12-25T00:00:00-00:00"
+IS_SHIM_EXTENSION = False
+IS_STANDARD_ATTR_EXTENSION = False
+
+RESOURCE_NAME = "external_service_channel"
+COLLECTION_NAME = "external_service_channels"
+NETWORK_ATTRIBUTE = COLLECTION_NAME
+
+# Keys of the channels file that only admins see, each with the value that means "not set".
+# The channel model validates them, so they have no validators here.
+PRIVATE_SETTINGS: dict[str, object] = {
+    "backends": None,
+    "proxy_protocol": False,
+    "headers": {},
+    "signing_key": None,
+    "tls": False,
+    "tls_ca": None,
+    "tls_client_cert": None,
+    "tls_server_name": None,
+    "idle_timeout": None,
+    "health_check_path": None,
+    "health_check_port": None,
+}
+SETTINGS = {"description": "", **PRIVATE_SETTINGS}
+ADMIN_ONLY = (*PRIVATE_SETTINGS, "projects", "project_id", "tenant_id")
+
+_WRITABLE = {"allow_post": True, "allow_put": True, "is_visible": True}
+_SEARCHABLE = {"is_filter": True, "is_sort_key": True}
+_FLAG = {**_WRITABLE, **_SEARCHABLE, "default": False, "convert_to": converters.convert_to_boolean}
+
+RESOURCE_ATTRIBUTE_MAP: dict[str, dict[str, dict[str, Any]]] = {
+    COLLECTION_NAME: {
+        "id": {
+            **_SEARCHABLE,
+            "allow_post": False,
+            "allow_put": False,
+            "is_visible": True,
+            "primary_key": True,
+        },
+        "project_id": {
+            **_WRITABLE,
+            "allow_put": False,
+            "required_by_policy": True,
+            "validate": {"type:string": 255},
+        },
+        "name": {**_WRITABLE, **_SEARCHABLE, "validate": {"type:string": None}},
+        "protocol": {**_WRITABLE, **_SEARCHABLE},
+        "port": {**_WRITABLE, **_SEARCHABLE},
+        **{key: {**_WRITABLE, "default": unset} for key, unset in SETTINGS.items()},
+        "shared": dict(_FLAG),
+        "projects": {**_WRITABLE, "default": [], "convert_to": converters.convert_none_to_empty_list},
+        "is_default": dict(_FLAG),
+    },
+    "networks": {
+        NETWORK_ATTRIBUTE: {
+            **_WRITABLE,
+            "default": constants.ATTR_NOT_SPECIFIED,
+            "convert_to": converters.convert_none_to_empty_list,
+            "validate": {"type:uuid_list": None},
+            "enforce_policy": True,
+            "is_filter": True,
+        },
+    },
+}
+SUB_RESOURCE_ATTRIBUTE_MAP: dict[str, Any] = {}
+ACTION_MAP: dict[str, Any] = {}
+ACTION_STATUS: dict[str, Any] = {}
+REQUIRED_EXTENSIONS: list[str] = []
+OPTIONAL_EXTENSIONS: list[str] = []

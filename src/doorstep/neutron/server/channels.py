@@ -1,0 +1,127 @@
+"""Channels in Neutron's database. Every function runs inside its caller's transaction."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import sqlalchemy as sa
+from neutron_lib.db import model_query
+from oslo_db import exception as db_exceptions
+from oslo_utils import uuidutils
+
+from doorstep.model import records
+from doorstep.model.channels import EVERYONE, MAX_CHANNELS, ChannelError, parse_channel
+from doorstep.neutron.server import api, openings, refusals
+from doorstep.neutron.server.tables import Channel, Offer, Opening
+
+
+def describe(row: Channel) -> dict[str, Any]:
+    """The channel as the API shows it to an admin."""
+    return {
+        "id": row.id,
+        "project_id": row.project_id,
+        "tenant_id": row.project_id,
+        **api.SETTINGS,
+        **_definition(row),
+        "shared": row.shared,
+        "projects": sorted(offer.target_project for offer in row.offers),
+        "is_default": row.is_default,
+    }
+
+
+def published(context: Any) -> str:
+    """All definitions, as the record that hosts read."""
+    rows = context.session.query(Channel.id, Channel.name, Channel.protocol, Channel.port, Channel.settings)
+    return records.encode_channels({row.id: _definition(row) for row in rows})
+
+
+def find(context: Any, channel_id: str, lock: bool = False) -> Channel:
+    query = context.session.query(Channel).filter(Channel.id == channel_id, _visible(context))
+    row: Channel | None = (query.with_for_update() if lock else query).one_or_none()
+    if row is None:
+        raise refusals.ChannelNotFound(id=channel_id)
+    return row
+
+
+def search(
+    context: Any, filters: Mapping[str, Any], sorts: Any, limit: int | None, marker: str | None, reverse: bool
+) -> list[Channel]:
+    # Neutron's own scoping knows owners but not offers, so it is given the visible IDs instead.
+    visible = context.session.query(Channel.id).filter(_visible(context))
+    if "id" in filters:
+        visible = visible.filter(Channel.id.in_(filters["id"]))
+    query = model_query.get_collection_query(
+        context.elevated(),
+        Channel,
+        filters={**filters, "id": [row.id for row in visible]},
+        sorts=sorts,
+        limit=limit,
+        marker_obj=find(context, marker) if limit and marker else None,
+        page_reverse=reverse,
+    )
+    return list(query)[:: -1 if limit and reverse else 1]
+
+
+def create(context: Any, fields: Mapping[str, Any]) -> Channel:
+    if context.session.query(Channel.id).count() >= MAX_CHANNELS:
+        raise refusals.TooManyChannels(limit=MAX_CHANNELS)
+    row = Channel(id=uuidutils.generate_uuid(), project_id=fields["project_id"])
+    _save(context, row, fields)
+    return row
+
+
+def update(context: Any, row: Channel, changes: Mapping[str, Any]) -> set[str]:
+    """Returns the networks on which the change closed the channel."""
+    _save(context, row, {**describe(row), **changes})
+    return openings.close_where_not_offered(context, row.id)
+
+
+def delete(context: Any, row: Channel) -> None:
+    if count := context.session.query(Opening).filter(Opening.channel_id == row.id).count():
+        raise refusals.ChannelInUse(name=row.name, count=count)
+    context.session.delete(row)
+
+
+def _visible(context: Any) -> Any:
+    sees_all = context.is_admin or getattr(context, "has_global_access", False)
+    return sa.true() if sees_all else openings.offered_to(context.project_id)
+
+
+def _definition(row: Any) -> dict[str, Any]:
+    settings = records.decode(row.settings, f"channel {row.id}")["settings"]
+    return {"name": row.name, "protocol": row.protocol, "port": row.port, **settings}
+
+
+def _save(context: Any, row: Channel, fields: Mapping[str, Any]) -> None:
+    if isinstance(fields["projects"], list) and EVERYONE in map(str.strip, map(str, fields["projects"])):
+        raise refusals.InvalidChannel(key="projects", cause="set shared to offer a channel to all projects")
+    keys = {key: fields[key] for key in ("protocol", "port", "projects", *api.SETTINGS)}
+    try:
+        channel = parse_channel(fields["name"], keys, row.id)
+    except ChannelError as error:
+        raise refusals.InvalidChannel(key=error.key, cause=error.cause) from None
+
+    others = context.session.query(Channel).filter(Channel.id != row.id)
+    if other := others.filter_by(name=channel.name).first():
+        raise refusals.ChannelNameTaken(id=other.id, name=other.name)
+    if other := others.filter_by(transport=channel.transport, port=channel.port).first():
+        raise refusals.ChannelPortTaken(transport=other.transport.upper(), port=other.port, name=other.name)
+
+    # Only what was set is kept, so a host with an older Doorstep meets no key that nobody asked for.
+    settings = {key: getattr(channel, key) for key in api.SETTINGS if keys[key]}
+    settings["backends"] = [str(backend) for backend in channel.backends]
+    if "headers" in settings:
+        settings["headers"] = keys["headers"]
+    row.name, row.protocol, row.port = channel.name, channel.protocol, channel.port
+    row.transport = channel.transport
+    row.settings = records.encode({"settings": settings})
+    row.shared, row.is_default = fields["shared"], fields["is_default"]
+    # The database compares IDs without regard to case.
+    kept = {offer.target_project.lower(): offer for offer in row.offers}
+    wanted = {project.lower(): project for project in channel.projects}
+    row.offers = [kept.get(folded) or Offer(target_project=project) for folded, project in wanted.items()]
+    context.session.add(row)
+    try:
+        context.session.flush()
+    except db_exceptions.DBDuplicateEntry as error:
+        # Another request took the name or the port meanwhile. The next attempt names it.
+        raise db_exceptions.RetryRequest(error) from None

@@ -1,0 +1,1 @@
+"""Neutron imports every module here as an API extension."""

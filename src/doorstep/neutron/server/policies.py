@@ -1,0 +1,48 @@
+"""Default policy. Which channels a tenant sees is decided by the offers, not by a rule."""
+
+from typing import Any
+
+from oslo_policy import policy
+
+from doorstep.neutron.server import api
+
+_ADMIN = "rule:admin_only"
+_NETWORK_OWNER = f"{_ADMIN} or (role:member and project_id:%(project_id)s)"
+_CHANNELS = f"/{api.ALIAS}"
+_CHANNEL = f"{_CHANNELS}/{{id}}"
+
+
+def _rule(name: str, check: str, description: str, method: str, *paths: str) -> Any:
+    operations = [{"method": method, "path": path} for path in paths]
+    return policy.DocumentedRuleDefault(name, check, description, operations, scope_types=["project"])
+
+
+def list_rules() -> list[Any]:
+    channel, attribute = api.RESOURCE_NAME, api.NETWORK_ATTRIBUTE
+    return [
+        _rule(f"create_{channel}", _ADMIN, "Create a channel", "POST", _CHANNELS),
+        _rule(f"update_{channel}", _ADMIN, "Change a channel or its offers", "PUT", _CHANNEL),
+        _rule(f"delete_{channel}", _ADMIN, "Delete a channel", "DELETE", _CHANNEL),
+        _rule(
+            f"get_{channel}",
+            f"{_ADMIN} or role:reader",
+            "See the channels offered to one's project",
+            *("GET", _CHANNELS, _CHANNEL),
+        ),
+        *(
+            _rule(f"get_{channel}:{key}", _ADMIN, f"See a channel's {key}", "GET", _CHANNELS, _CHANNEL)
+            for key in api.ADMIN_ONLY
+        ),
+        _rule(
+            f"create_network:{attribute}",
+            _NETWORK_OWNER,
+            "Choose the channels of a new network",
+            *("POST", "/networks"),
+        ),
+        _rule(
+            f"update_network:{attribute}",
+            _NETWORK_OWNER,
+            "Open and close channels on a network",
+            *("PUT", "/networks/{id}"),
+        ),
+    ]

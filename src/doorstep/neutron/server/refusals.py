@@ -1,0 +1,34 @@
+"""Why the API refuses a request. Each base class decides the status code."""
+
+from neutron_lib import exceptions
+
+
+class InvalidChannel(exceptions.BadRequest):
+    message = "Invalid input for %(key)s: %(cause)s."
+
+
+class ChannelNotFound(exceptions.NotFound):
+    message = "Channel %(id)s could not be found."
+
+
+class ChannelNameTaken(exceptions.Conflict):
+    message = "Channel %(id)s is already named %(name)s."
+
+
+class ChannelPortTaken(exceptions.Conflict):
+    message = "%(transport)s port %(port)s is taken by channel %(name)s."
+
+
+class TooManyChannels(exceptions.Conflict):
+    message = "There are already %(limit)s channels, which is the limit."
+
+
+class ChannelInUse(exceptions.InUse):
+    message = (
+        "Channel %(name)s is open on %(count)s network(s). "
+        "Disable it there, or withdraw its offers to close it everywhere."
+    )
+
+
+class ChannelNotOffered(exceptions.Conflict):
+    message = "Channel %(name)s is not offered to project %(project_id)s, which owns the network."

@@ -1,0 +1,53 @@
+"""The API's tables. A change here needs a migration."""
+
+import sqlalchemy as sa
+from neutron.db import models_v2
+from neutron_lib.db import model_base
+from sqlalchemy import orm
+from sqlalchemy.dialects import mysql
+
+
+class Offer(model_base.BASEV2):
+    """A project may open a channel on its networks."""
+
+    __tablename__ = "doorstep_offers"
+
+    channel_id = sa.Column(
+        sa.String(36), sa.ForeignKey("doorstep_channels.id", ondelete="CASCADE"), primary_key=True
+    )
+    target_project = sa.Column(sa.String(255), primary_key=True)
+
+
+class Channel(model_base.BASEV2, model_base.HasId, model_base.HasProjectNoIndex):
+    __tablename__ = "doorstep_channels"
+    __table_args__ = (
+        sa.UniqueConstraint("name", name="uniq_doorstep_channels0name"),
+        sa.UniqueConstraint("transport", "port", name="uniq_doorstep_channels0transport0port"),
+        model_base.BASEV2.__table_args__,
+    )
+
+    name = sa.Column(sa.String(63), nullable=False)
+    protocol = sa.Column(sa.String(8), nullable=False)
+    transport = sa.Column(sa.String(8), nullable=False)
+    port = sa.Column(sa.Integer, nullable=False)
+    # The other keys of the channel model, as a versioned record: a new key needs no migration.
+    settings = sa.Column(sa.Text().with_variant(mysql.MEDIUMTEXT(), "mysql"), nullable=False)
+    shared = sa.Column(sa.Boolean, nullable=False)
+    is_default = sa.Column(sa.Boolean, nullable=False)
+    offers = orm.relationship(Offer, lazy="selectin", cascade="all, delete-orphan")
+
+
+class Opening(model_base.BASEV2):
+    """A channel is open on a network."""
+
+    __tablename__ = "doorstep_openings"
+
+    network_id = sa.Column(sa.String(36), sa.ForeignKey("networks.id", ondelete="CASCADE"), primary_key=True)
+    channel_id = sa.Column(sa.String(36), sa.ForeignKey("doorstep_channels.id"), primary_key=True)
+    # "selectin" loads the openings of a whole listing of networks together.
+    network = orm.relationship(
+        models_v2.Network,
+        load_on_pending=True,
+        backref=orm.backref("doorstep_openings", lazy="selectin", cascade="all, delete-orphan"),
+    )
+    revises_on_change = ("network",)

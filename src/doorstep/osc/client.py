@@ -1,0 +1,73 @@
+"""The channels API, over OpenStackClient's own session with Neutron."""
+
+from collections.abc import Callable
+from typing import Any
+
+from openstack import exceptions as sdk_exceptions
+from osc_lib.exceptions import CommandError
+
+_PATH = "/external-service-channels"
+_ONE = "external_service_channel"
+_MANY = "external_service_channels"
+_PRECONDITION_FAILED = 412
+_ATTEMPTS = 10
+
+Channel = dict[str, Any]
+
+
+class Client:
+    def __init__(self, network: Any) -> None:
+        self._network = network
+
+    def create(self, fields: Channel) -> Channel:
+        return dict(self._call("POST", _PATH, json={_ONE: fields})[_ONE])
+
+    def update(self, channel_id: str, fields: Channel) -> None:
+        self._call("PUT", f"{_PATH}/{channel_id}", json={_ONE: fields})
+
+    def delete(self, channel_id: str) -> None:
+        self._call("DELETE", f"{_PATH}/{channel_id}")
+
+    def search(self, **filters: object) -> list[Channel]:
+        found: list[Channel] = []
+        query = {**filters, "sort_key": "name", "sort_dir": "asc"}
+        while True:
+            page = self._call("GET", _PATH, params=query)
+            found += page[_MANY]
+            if not any(link["rel"] == "next" for link in page.get(f"{_MANY}_links", ())):
+                return found
+            query["marker"] = found[-1]["id"]
+
+    def find(self, name_or_id: str) -> Channel:
+        # Neutron drops an empty filter, and would list every channel.
+        found = name_or_id and (self.search(id=name_or_id) or self.search(name=name_or_id))
+        if not found:
+            raise CommandError(f"No channel with a name or ID of {name_or_id!r} is offered to this project")
+        return found[0]
+
+    def network(self, name_or_id: str) -> dict[str, Any]:
+        network_id = self._network.find_network(name_or_id, ignore_missing=False).id
+        return dict(self._call("GET", f"/networks/{network_id}")["network"])
+
+    def open_on(self, network: str) -> list[str]:
+        return list(self.network(network).get(_MANY, ()))
+
+    def change_open(self, name_or_id: str, change: Callable[[set[str]], set[str]]) -> None:
+        """Change a network's list of channels without undoing what somebody else changes meanwhile."""
+        for _ in range(_ATTEMPTS):
+            network = self.network(name_or_id)
+            response = self._network.put(
+                f"/networks/{network['id']}",
+                json={"network": {_MANY: sorted(change(set(network[_MANY])))}},
+                headers={"If-Match": f"revision_number={network['revision_number']}"},
+            )
+            if response.status_code != _PRECONDITION_FAILED:
+                break
+        sdk_exceptions.raise_from_response(response)
+
+    def _call(self, method: str, path: str, **options: Any) -> Any:
+        response = self._network.request(path, method, **options)
+        if response.status_code == 404 and path == _PATH and "marker" not in options.get("params", ()):
+            raise CommandError("This cloud has no channels API: Neutron lacks the doorstep service plugin")
+        sdk_exceptions.raise_from_response(response)
+        return response.json() if response.content else None

@@ -1,0 +1,85 @@
+"""The options that `create` and `set` share, and the API fields that they stand for."""
+
+import argparse
+import re
+from typing import Any
+
+from openstackclient.identity import common as identity
+from osc_lib.cli import parseractions
+
+from doorstep.model.channels import PROTOCOLS
+
+# By field: its placeholder and its help. An empty value clears the field.
+_VALUES = {
+    "description": ("<text>", "Description, which tenants and guests see"),
+    "signing_key": ("<file>", "Sign the guest's identity with this file of the hosts' secrets_dir"),
+    "tls_ca": ("<file>", "Verify backends against this file of the hosts' secrets_dir"),
+    "tls_client_cert": ("<file>", "Present this file of the hosts' secrets_dir to backends"),
+    "tls_server_name": ("<name>", "Name that the backends' certificates must have"),
+    "idle_timeout": ("<seconds>", "Close connections that are silent for this long"),
+    "health_check_path": ("<path>", "Check backends with a GET of this path"),
+    "health_check_port": ("<port>", "Check backends on this port"),
+}
+# By field: its option, and what it does when on.
+_SWITCHES = {
+    "proxy_protocol": ("proxy-protocol", "send backends a PROXY v2 header"),
+    "tls": ("tls", "reach backends over TLS"),
+    "shared": ("share", "offer the channel to all projects"),
+    "is_default": ("default", "open the channel on new networks of the projects that it is offered to"),
+}
+_PROJECT_ID = re.compile(r"[0-9a-f]{32}")
+
+
+def add_shared_options(parser: argparse.ArgumentParser, required: bool) -> None:
+    parser.add_argument("--protocol", choices=PROTOCOLS, type=str.lower, required=required, help="Protocol")
+    parser.add_argument(
+        "--port", metavar="<port>", type=int, required=required, help="Port on the metadata addresses"
+    )
+    parser.add_argument(
+        "--backend",
+        metavar="<host:port>",
+        action="append",
+        required=required,
+        help="Server behind the channel (repeat for several)",
+    )
+    parser.add_argument(
+        "--header",
+        metavar="<name=value>",
+        action=parseractions.KeyValueAction,
+        help="Header to add to HTTP requests (repeat for several)",
+    )
+    parser.add_argument(
+        "--project",
+        metavar="<project>",
+        action="append",
+        help="Offer the channel to this project (name or ID; repeat for several)",
+    )
+    parser.add_argument("--project-domain", metavar="<domain>", help="Domain of the named projects")
+    for field, (placeholder, text) in _VALUES.items():
+        parser.add_argument("--" + field.replace("_", "-"), metavar=placeholder, help=text)
+    for field, (option, text) in _SWITCHES.items():
+        either = parser.add_mutually_exclusive_group()
+        for prefix, value, verb in (("--", True, "Do"), ("--no-", False, "Do not")):
+            either.add_argument(
+                prefix + option, dest=field, action="store_const", const=value, help=f"{verb} {text}"
+            )
+
+
+def plain_fields(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The given fields, apart from the lists and the headers."""
+    given = {field: getattr(arguments, field) for field in ("name", "protocol", "port", *_VALUES, *_SWITCHES)}
+    return {
+        field: None if value == "" and field in _VALUES else value
+        for field, value in given.items()
+        if value is not None
+    }
+
+
+def project_ids(manager: Any, projects: list[str] | None, domain: str | None) -> list[str]:
+    # An ID needs no look-up, which also lets an offer to a deleted project be withdrawn.
+    return [
+        project
+        if _PROJECT_ID.fullmatch(project)
+        else identity.find_project(manager.identity, project, domain).id
+        for project in projects or ()
+    ]
