@@ -37,9 +37,7 @@ class Host:
         return self.run("ovs-ofctl", "-O", "OpenFlow13", *words).stdout
 
     def add_bridge(self, name, *settings):
-        self.vsctl(
-            "--may-exist", "add-br", name, "--", "set", "Bridge", name, f"datapath_type={DATAPATH}", *settings
-        )
+        self.vsctl("--may-exist", "add-br", name, "--", "set", "Bridge", name, f"datapath_type={DATAPATH}", *settings)
 
     def _start_switch(self):
         file = self.directory / "conf.db"

@@ -36,9 +36,7 @@ def run(*command, namespace=None, env=None, check=True, timeout=120, text=True, 
             **options,
         )
     if check and done.returncode:
-        raise RuntimeError(
-            f"{' '.join(map(str, command))} exited {done.returncode}: {done.stderr}{done.stdout}"
-        )
+        raise RuntimeError(f"{' '.join(map(str, command))} exited {done.returncode}: {done.stderr}{done.stdout}")
     return done
 
 
@@ -54,9 +52,7 @@ def sysctl(namespace, **values):
 
 
 def processes_in(namespace):
-    return [
-        int(pid) for pid in run("ip", "netns", "pids", namespace).stdout.split() if int(pid) != os.getpid()
-    ]
+    return [int(pid) for pid in run("ip", "netns", "pids", namespace).stdout.split() if int(pid) != os.getpid()]
 
 
 def kill(pid, number=signal.SIGKILL):

@@ -30,8 +30,12 @@ def is_uuid(text: str) -> bool:
     return _UUID.fullmatch(text.lower()) is not None
 
 
+def is_token(text: str) -> bool:
+    return _TOKEN.fullmatch(text) is not None
+
+
 def token(value: object, what: str) -> str:
-    if not isinstance(value, str) or not _TOKEN.fullmatch(value):
+    if not isinstance(value, str) or not is_token(value):
         raise InputError(f"{what} {shown(value)} must be 1 to 128 letters, digits, '.', '_' or '-'")
     return value
 

@@ -72,9 +72,7 @@ def _check_folder(folder: Path) -> list[str]:
         user_data = instance_folder.load(folder).user_data or b""
     except InputError as error:
         return [*problems, str(error)]
-    if user_data.startswith(
-        (codecs.BOM_UTF8 + b"#", codecs.BOM_UTF16_LE + b"#", codecs.BOM_UTF16_BE + b"\0#")
-    ):
+    if user_data.startswith((codecs.BOM_UTF8 + b"#", codecs.BOM_UTF16_LE + b"#", codecs.BOM_UTF16_BE + b"\0#")):
         problems.append(
             f"{folder}: user_data starts with a byte order mark, so cloud-init will ignore it; "
             "save it as UTF-8 without one"

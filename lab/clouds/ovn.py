@@ -1,0 +1,72 @@
+"""Writes the Northbound rows that Neutron's ML2/OVN driver would."""
+
+import json
+
+from doorstep.model import records
+from lab.clouds.base import Cloud
+from lab.host import Host
+from lab.ovn import OvnCentral
+
+
+def _setting(column, values):
+    return [f"{column}:{json.dumps(key)}={json.dumps(value)}" for key, value in values.items()]
+
+
+class OvnCloud(Cloud):
+    driver = "ovn"
+
+    def __init__(self, lab):
+        self.lab = lab
+        self.ovn = OvnCentral(lab)
+        self.host = self.add_host()
+
+    def add_host(self):
+        return Host(self.lab, self.ovn)
+
+    def save_network(self, network):
+        self.ovn.nbctl(*self.network_words(network))
+
+    def network_words(self, network):
+        switch, name, cidrs = f"neutron-{network.id}", network.metadata_port_id, network.addresses(2)
+        ids = {
+            "neutron:device_owner": "network:distributed",
+            "neutron:device_id": f"ovnmeta-{network.id}",
+            "neutron:network_name": switch,
+            "neutron:cidrs": " ".join(cidrs),
+            "neutron:mtu": str(network.mtu),
+            records.OPEN_KEY: records.encode_open(network.api_channels),
+        }
+        addresses = " ".join([network.metadata_mac, *(cidr.partition("/")[0] for cidr in cidrs if "." in cidr)])
+        return [
+            *("--", "--may-exist", "ls-add", switch),
+            *("--", "--may-exist", "lsp-add", switch, name),
+            *("--", "lsp-set-type", name, "localport"),
+            *("--", "lsp-set-addresses", name, addresses),
+            *("--", "set", "Logical_Switch_Port", name, *_setting("external_ids", ids)),
+        ]
+
+    def save(self, port):
+        self.ovn.nbctl(*self.port_words(port))
+
+    def port_words(self, port):
+        switch = f"neutron-{port.network.id}"
+        ids = {
+            "neutron:device_owner": "trunk:subport" if port.parent else "compute:nova",
+            "neutron:device_id": port.instance_id,
+            "neutron:project_id": port.project_id,
+            "neutron:network_name": switch,
+            "neutron:cidrs": " ".join(port.cidrs),
+        }
+        nesting = (port.parent.id, port.vlan) if port.parent else ()
+        return [
+            *("--", "--may-exist", "lsp-add", switch, port.id, *nesting),
+            *("--", "lsp-set-addresses", port.id, " ".join([port.mac, *port.addresses])),
+            *("--", "set", "Logical_Switch_Port", port.id, *_setting("external_ids", ids)),
+        ]
+
+    def delete(self, port):
+        self.ovn.nbctl("lsp-del", port.id)
+
+    def publish_channels(self, definitions):
+        record = {records.CHANNELS_KEY: records.encode_channels(definitions)}
+        self.ovn.nbctl("set", "NB_Global", ".", *_setting("options", record))

@@ -1,0 +1,155 @@
+"""All that the plan needs besides ports: options, channels, secrets and DNS answers.
+
+Each of them changes without a restart, and a bad change leaves the last good value in force.
+"""
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from doorstep.config.loader import ConfigSource
+from doorstep.config.settings import Settings
+from doorstep.config.state import StateDirectory
+from doorstep.errors import InputError
+from doorstep.model import records
+from doorstep.model.channels import Channel, Endpoint
+from doorstep.model.trouble import Trouble
+from doorstep.plan.channels import Addresses, Credentials, Listener, servers_of, without_clashes
+from doorstep.plan.host import Offer
+from doorstep.sources import credentials
+from doorstep.sources.channels_file import ChannelsFile
+from doorstep.sources.files import FileWatch
+from doorstep.sources.names import Names
+
+LOG = logging.getLogger(__name__)
+_NEED_RESTART = (
+    *("state_path", "driver", "ovsdb", "ovs_rundir", "southbound"),
+    *("manage_services", "user", "metrics_listen", "debug"),
+)
+
+
+class Inputs:
+    def __init__(
+        self, source: ConfigSource, settings: Settings, directory: StateDirectory, wake: Callable[[], None]
+    ) -> None:
+        self.settings = settings
+        self.names = Names(directory, wake)
+        # Names that others need resolved, such as the Southbound servers'.
+        self.extra_names: list[str] = []
+        self._source = source
+        self._config_watch, self._secrets_watch = FileWatch(), FileWatch()
+        self._config_trouble: Trouble | None = None
+        self._file = ChannelsFile(directory)
+        self._nova_credentials = credentials.for_nova(settings.nova)
+        self._credentials: dict[tuple[object, ...], Credentials] = {}
+        self._api: tuple[str | None, Mapping[str, Channel], list[Trouble]] = None, {}, []
+        self._chosen_from: tuple[object, ...] = ()
+        self._channels: list[tuple[Channel, bool]] = []
+        self._clashes: list[Trouble] = []
+        self._wanted_names: list[str] = []
+        self._secret_paths = credentials.nova_paths(settings.nova)
+        self._addresses: Addresses = {}
+        self._offer: Offer | None = None
+        self.troubles: list[Trouble] = []
+
+    def read_again(self) -> None:
+        self._config_watch.forget()
+        self._secrets_watch.forget()
+
+    def offer(self, api_record: str | None) -> Offer:
+        """The same object until something changes."""
+        if self._config_watch.has_changed(self._source.paths()):
+            self._reload_settings()
+        self._file.follow(self.settings.channels_file)
+        if api_record != self._api[0]:
+            self._read_api(api_record)
+        chosen_from = self.settings, self._file.channels, self._file.refusal, self._api, self._config_trouble
+        changed = chosen_from != self._chosen_from
+        if changed:
+            self._chosen_from = chosen_from
+            self._choose_channels()
+        changed |= self._secrets_watch.has_changed(self._secret_paths)
+        addresses = self.names.resolve([*self._wanted_names, *self.extra_names])
+        if changed or addresses is not self._addresses or self._offer is None:
+            self._addresses = addresses
+            self._offer = self._build()
+        return self._offer
+
+    def _reload_settings(self) -> None:
+        try:
+            fresh = self._source.load()
+            if fresh.nova != self.settings.nova:
+                credentials.for_nova(fresh.nova)
+        except InputError as error:
+            self._config_trouble = Trouble("config_refused", f"{error} (the last good options stay in force)")
+            return
+        fixed = {name: getattr(self.settings, name) for name in _NEED_RESTART}
+        waiting = [name for name, value in fixed.items() if getattr(fresh, name) != value]
+        message = f"restart the agent to apply the changed options ({', '.join(waiting)})"
+        self._config_trouble = Trouble("restart_needed", message) if waiting else None
+        fresh = replace(fresh, **fixed)
+        if fresh != self.settings:
+            LOG.info("applying changed options")
+            self.settings = fresh
+
+    def _read_api(self, record: str | None) -> None:
+        try:
+            channels, refused = records.decode_channels(record) if record else ({}, {})
+        except InputError as error:
+            self._api = record, self._api[1], [Trouble("api_channel_refused", str(error))]
+        else:
+            troubles = [Trouble("api_channel_refused", f"API {reason}") for reason in refused.values()]
+            self._api = record, channels, troubles
+
+    def _choose_channels(self) -> None:
+        settings = self.settings
+        from_api, clashes = without_clashes(self._file.channels, self._api[1].values())
+        self._channels = [
+            *((each, False) for each in self._file.channels),
+            *((each, True) for each in from_api),
+        ]
+        self._channels.sort(key=lambda pair: pair[0].socket)
+        self._clashes = [Trouble("channel_clash", reason) for reason in clashes.values()]
+        endpoints = [
+            *self._nova_endpoints(),
+            *(each for channel, _ in self._channels for each in channel.backends),
+        ]
+        self._wanted_names = [endpoint.host for endpoint in endpoints if endpoint.is_name]
+        self._secret_paths = credentials.nova_paths(settings.nova)
+        for channel, _ in self._channels:
+            self._secret_paths += credentials.channel_paths(channel, settings.secrets_dir)
+
+    def _nova_endpoints(self) -> tuple[Endpoint, ...]:
+        return () if self.settings.metadata_dir else self.settings.nova.endpoints
+
+    def _build(self) -> Offer:
+        troubles = [*filter(None, [self._config_trouble]), *self._api[2], *self._clashes]
+        if self._file.refusal:
+            troubles.append(Trouble("channels_file_refused", self._file.refusal))
+        try:
+            self._nova_credentials = credentials.for_nova(self.settings.nova)
+        except InputError as error:
+            troubles.append(Trouble("credentials_refused", f"{error} (the last good ones stay in force)"))
+        unresolved = sorted(set(self._wanted_names) - self._addresses.keys())
+        troubles += [Trouble("name_unresolved", f"{name} does not resolve") for name in unresolved]
+        listeners = self._listeners(troubles)
+        nova_servers = servers_of(self._nova_endpoints(), self._addresses)
+        self.troubles = troubles
+        return Offer(self.settings, nova_servers, self._nova_credentials, listeners)
+
+    def _listeners(self, troubles: list[Trouble]) -> tuple[Listener, ...]:
+        earlier, self._credentials = self._credentials, {}
+        listeners = []
+        for channel, from_api in self._channels:
+            key = channel.secret_names, channel.tls_ca, channel.tls_client_cert
+            try:
+                self._credentials[key] = credentials.for_channel(channel, self.settings.secrets_dir)
+            except InputError as error:
+                outcome = "the last good one stays in force" if key in earlier else "the channel is closed"
+                troubles.append(Trouble("credentials_refused", f"channel {channel.name!r}: {error} ({outcome})"))
+                if key not in earlier:
+                    continue
+                self._credentials[key] = earlier[key]
+            servers = servers_of(channel.backends, self._addresses)
+            listeners.append(Listener(channel, from_api, self._credentials[key], servers))
+        return tuple(listeners)

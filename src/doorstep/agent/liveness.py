@@ -1,0 +1,73 @@
+"""Shows this host in Neutron's agent list, by the keys that the stock metadata agent writes."""
+
+import contextlib
+import json
+import random
+import time
+import uuid
+
+from doorstep.config import state
+from doorstep.config.state import StateDirectory
+from doorstep.errors import HostError
+from doorstep.ovsdb.database import Database, edit_map, is_row
+
+ID_KEY = "neutron:ovn-metadata-id"
+HEARTBEAT_KEY = "neutron:ovn-metadata-sb-cfg"
+BRIDGE_KEY = "neutron:ovn-bridge"
+# neutron-ovn-agent's. Neutron looks at these first, and would go on showing that agent as dead.
+RIVAL_KEYS = ("neutron:ovn-neutron-agent-id", "neutron:ovn-neutron-agent-sb-cfg")
+KEYS = (ID_KEY, HEARTBEAT_KEY, BRIDGE_KEY, *RIVAL_KEYS)
+
+_CHASSIS_NAMESPACE = uuid.UUID("d34bf9f6-da32-4871-9af8-15a4626b41ab")
+# Every host sees nb_cfg change in the same instant, and must not answer in it.
+_MOST_JITTER_SECONDS = 5.0
+_RETRY_SECONDS = 5.0
+
+
+def agent_id(chassis_name: str) -> str:
+    try:
+        chassis = uuid.UUID(chassis_name)
+    except ValueError:
+        chassis = uuid.uuid5(_CHASSIS_NAMESPACE, chassis_name)
+    return str(uuid.uuid5(chassis, "metadata_agent"))
+
+
+class Liveness:
+    def __init__(self, database: Database, directory: StateDirectory, chassis_name: str, bridge: str) -> None:
+        self._database, self._directory = database, directory
+        self._fixed = {ID_KEY: agent_id(chassis_name), BRIDGE_KEY: bridge}
+        self._due: float | None = None
+        self._registered = False
+
+    def beat(self) -> None:
+        """Call only while guests are served, so that "alive" means that."""
+        rows = self._database.rows
+        if not (self._database.connected and rows["Chassis_Private"] and rows["SB_Global"]):
+            return
+        [(key, chassis), *_], [root, *_] = rows["Chassis_Private"].items(), rows["SB_Global"].values()
+        present = chassis["external_ids"]
+        wanted: dict[str, str | None] = {**self._fixed, HEARTBEAT_KEY: str(root["nb_cfg"])}
+        if not self._registered:
+            wanted |= dict.fromkeys(RIVAL_KEYS)
+        if all(present.get(name) == value for name, value in wanted.items()):
+            self._due, self._registered = None, True
+            return
+        now = time.monotonic()
+        if self._due is None:
+            self._due = now + (random.uniform(0, _MOST_JITTER_SECONDS) if self._registered else 0)
+        if now >= self._due:
+            self._due = now + _RETRY_SECONDS
+            self._remember(present)
+            edit = edit_map("Chassis_Private", is_row(key), "external_ids", wanted)
+            self._database.submit([edit], self._written)
+
+    def _written(self, results: object) -> None:
+        if results is not None:
+            self._due, self._registered = None, True
+
+    def _remember(self, present: dict[str, str]) -> None:
+        """For `doorstep cleanup`, which puts the keys back as they were."""
+        if not (self._directory.path / state.EARLIER_LIVENESS).exists():
+            with contextlib.suppress(HostError):
+                earlier = json.dumps({name: present.get(name) for name in KEYS})
+                self._directory.write(state.EARLIER_LIVENESS, earlier.encode(), durable=True)

@@ -1,0 +1,110 @@
+"""What the agent knows, for `status`, `trace` and the metrics. It holds no secret or signature."""
+
+import json
+import logging
+import os
+import socket
+import threading
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+
+from doorstep import __version__
+from doorstep.agent.reconciler import Outcome
+from doorstep.model.addresses import slot_prefix
+from doorstep.model.ports import BridgePort, MetadataPort, Skipped
+from doorstep.model.table import Json
+from doorstep.model.trouble import Trouble
+from doorstep.plan.channels import Listener
+from doorstep.plan.guests import Guest
+
+LOG = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """Replaced as a whole by the main loop, so other threads read it without a lock."""
+
+    driver: str | None = None
+    namespace: str = ""
+    outcome: Outcome = field(default_factory=Outcome)
+    troubles: tuple[Trouble, ...] = ()
+
+
+def describe(progress: Progress) -> Json:
+    plan = progress.outcome.plan
+    listeners = plan.listeners if plan else ()
+    ports = [_served(guest, progress.outcome, listeners) for guest in plan.guests.values()] if plan else []
+    ports += [_skipped(each) for each in plan.skipped.values()] if plan else []
+    return {
+        "version": __version__,
+        "pid": os.getpid(),
+        "driver": progress.driver,
+        "namespace": progress.namespace,
+        "in_sync": progress.outcome.is_complete,
+        "troubles": [asdict(trouble) for trouble in progress.troubles],
+        "ports": sorted(ports, key=lambda port: str(port["port_id"])),
+        "channels": [_channel(listener) for listener in listeners],
+    }
+
+
+def serve(listener: socket.socket, current: Callable[[], Progress]) -> None:
+    """Whoever connects gets the report, from a thread, so that a busy loop still answers."""
+
+    def answer_forever() -> None:
+        while True:
+            try:
+                with listener.accept()[0] as connection:
+                    connection.settimeout(5)
+                    connection.sendall(json.dumps(describe(current())).encode())
+            except OSError as error:
+                LOG.debug("a status client left: %s", error)
+
+    threading.Thread(target=answer_forever, name="status", daemon=True).start()
+
+
+def _served(guest: Guest, outcome: Outcome, listeners: tuple[Listener, ...]) -> Json:
+    port, way_in = guest.port, guest.port.way_in
+    reason = None
+    if port.port_id not in outcome.ready:
+        reason = next((each.message for each in outcome.troubles), "waiting for Open vSwitch to add its attachment")
+    elif isinstance(way_in, MetadataPort) and way_in.held_by:
+        reason = f"the stock agent's interface {way_in.held_by} holds the metadata port; run `doorstep takeover`"
+    return {
+        "port_id": port.port_id,
+        "instance_id": port.instance_id,
+        "ready": reason is None,
+        **({"reason": reason} if reason else {}),
+        "project_id": port.project_id,
+        "network_id": port.network_id,
+        "interface": port.interface,
+        "mac": port.mac,
+        "addresses": list(port.addresses),
+        "parent_port_id": port.parent_port_id,
+        "subports": len(port.trunk.subports) if port.trunk else 0,
+        "slots": {lease.address: slot_prefix(lease.slot, lease.address) for lease in guest.leases},
+        "attachment": asdict(guest.attachment),
+        "bridge_port" if isinstance(way_in, BridgePort) else "metadata_port": asdict(way_in),
+        "channels": [each.channel.name for each in listeners if each.is_open_to(port)],
+    }
+
+
+def _skipped(port: Skipped) -> Json:
+    return {
+        "port_id": port.port_id,
+        "instance_id": port.instance_id,
+        "ready": False,
+        "reason": port.reason,
+        "interface": port.interface,
+    }
+
+
+def _channel(listener: Listener) -> Json:
+    channel = listener.channel
+    return {
+        "name": channel.name,
+        "protocol": channel.protocol,
+        "port": channel.port,
+        "source": "api" if listener.from_api else "file",
+        "listener": listener.name,
+        "backends": [{"name": str(written), "address": str(address)} for written, address in listener.servers],
+    }

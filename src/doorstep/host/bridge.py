@@ -1,0 +1,90 @@
+"""Edits br-doorstep, and Doorstep's ports on any bridge, through the local OVSDB."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from doorstep.model import records
+from doorstep.model.switch import BRIDGE, OWNER_KEY, Interface, Switch
+from doorstep.ovsdb.database import Operation, as_map, as_uuid, edit_map, is_row
+from doorstep.plan.wiring import Plug
+
+# No port is in this VLAN, so a NORMAL action never sends anything into a patch port.
+_DEAD_VLAN = 4095
+
+
+def additions(switch: Switch, plugs: Mapping[str, Plug], datapath_type: str) -> list[Operation]:
+    operations = _bridge(switch, datapath_type)
+    for number, (name, plug) in enumerate(plugs.items()):
+        present = switch.own_interfaces.get(name)
+        if present is None:
+            operations += _port(f"p{number}", name, plug)
+        elif present.iface_id != plug.iface_id:
+            operations.append(edit_map("Interface", _named(name), "external_ids", {"iface-id": plug.iface_id}))
+    return operations
+
+
+def removals(switch: Switch, interfaces: Iterable[Interface]) -> list[Operation]:
+    return [
+        _mutate("Bridge", is_row(switch.bridges[each.bridge].uuid), "ports", "delete", as_uuid(each.port_uuid))
+        for each in interfaces
+    ]
+
+
+def bridge_removal(switch: Switch) -> list[Operation]:
+    bridge = switch.bridges.get(BRIDGE)
+    return [_mutate("Open_vSwitch", [], "bridges", "delete", as_uuid(bridge.uuid))] if bridge else []
+
+
+def receipts(interfaces: Iterable[Interface]) -> list[Operation]:
+    """Tell Neutron's agent that the facts on these ports have been acted on."""
+    operations = []
+    for interface in interfaces:
+        ids = interface.port_external_ids
+        receipt = records.receipt(ids[records.FACTS_KEY])
+        if ids.get(records.READY_KEY) != receipt:
+            where = is_row(interface.port_uuid)
+            operations.append(edit_map("Port", where, "external_ids", {records.READY_KEY: receipt}))
+    return operations
+
+
+def _named(name: str) -> list[Any]:
+    return [["name", "==", name]]
+
+
+def _mutate(table: str, where: list[Any], *mutation: Any) -> Operation:
+    return {"op": "mutate", "table": table, "where": where, "mutations": [list(mutation)]}
+
+
+def _insert(table: str, label: str, row: Mapping[str, Any]) -> Operation:
+    return {"op": "insert", "table": table, "uuid-name": label, "row": row}
+
+
+def _bridge(switch: Switch, datapath_type: str) -> list[Operation]:
+    # In any other fail mode, a bridge that lost its flows would join all the tenants' networks.
+    row = {"fail_mode": "secure", "datapath_type": datapath_type}
+    present = switch.bridges.get(BRIDGE)
+    if present is None:
+        fixed = {"name": BRIDGE, "other_config": as_map({"disable-in-band": "true"})}
+        return [
+            _insert("Interface", "own_interface", {"name": BRIDGE, "type": "internal"}),
+            _insert("Port", "own", {"name": BRIDGE, "interfaces": ["named-uuid", "own_interface"]}),
+            _insert("Bridge", "bridge", {**row, **fixed, "ports": ["named-uuid", "own"]}),
+            _mutate("Open_vSwitch", [], "bridges", "insert", ["named-uuid", "bridge"]),
+        ]
+    if not present.secure or present.datapath_type != datapath_type:
+        return [{"op": "update", "table": "Bridge", "where": is_row(present.uuid), "row": row}]
+    return []
+
+
+def _port(label: str, name: str, plug: Plug) -> list[Operation]:
+    ids = {OWNER_KEY: "1", **({"iface-id": plug.iface_id} if plug.iface_id else {})}
+    interface: dict[str, Any] = {"name": name, "external_ids": as_map(ids)}
+    port: dict[str, Any] = {"name": name, "interfaces": ["named-uuid", f"{label}_interface"]}
+    if plug.patch_peer:
+        interface |= {"type": "patch", "options": as_map({"peer": plug.patch_peer})}
+        port["tag"] = _DEAD_VLAN
+    return [
+        _insert("Interface", f"{label}_interface", interface),
+        _insert("Port", label, port),
+        _mutate("Bridge", _named(plug.bridge), "ports", "insert", ["named-uuid", label]),
+    ]

@@ -1,0 +1,87 @@
+"""The veth pairs in the host's own namespace."""
+
+import socket
+from collections.abc import Collection, Container, Mapping
+from pathlib import Path
+
+from doorstep.errors import HostError
+from doorstep.host.commands import ip
+from doorstep.plan.wiring import INNER_VETH, OUTER_VETH
+
+# Links are deleted by group, since each deletion on its own waits tens of milliseconds in the kernel.
+_DOOMED_GROUP = 0x0D005
+
+
+def link_mtu(datapath_type: str) -> int:
+    """Large enough for any tenant's frames. The userspace datapath allocates this much for every read."""
+    return 65535 if datapath_type == "system" else 9216
+
+
+def exists(name: str) -> bool:
+    try:
+        return socket.if_nametoindex(name) > 0
+    except OSError:
+        return False
+
+
+def require_released(name: str, in_use: Container[str]) -> None:
+    """A device made again before the switch has seen it go would be left with a dead socket."""
+    if name in in_use:
+        raise HostError(f"{name} is gone; waiting for Open vSwitch to notice")
+
+
+def raise_lines(name: str) -> list[str]:
+    return [f"link set {name} arp off addrgenmode none", f"link set {name} up"]
+
+
+def deafen(name: str) -> None:
+    """On the userspace datapath the host's own stack also hears a port's frames. Make it drop them."""
+    Path(f"/proc/sys/net/ipv4/conf/{name}/rp_filter").write_text("1")
+    ipv6 = Path(f"/proc/sys/net/ipv6/conf/{name}/disable_ipv6")
+    if ipv6.exists():
+        ipv6.write_text("1")
+
+
+def delete(names: Collection[str]) -> None:
+    if present := [name for name in names if exists(name)]:
+        ip(
+            [
+                *(f"link set {name} group {_DOOMED_GROUP}" for name in present),
+                f"link delete group {_DOOMED_GROUP}",
+            ]
+        )
+
+
+class Links:
+    """Pairs are named by their outer end."""
+
+    def __init__(self) -> None:
+        self._present = {name for _, name in socket.if_nameindex() if name.startswith(OUTER_VETH)}
+        # Those that this process has seen through to the end.
+        self._ready: set[str] = set()
+
+    def doubt(self, name: str) -> None:
+        """Have the pair with this end checked again."""
+        self._ready.discard(name.replace(INNER_VETH, OUTER_VETH))
+
+    def add(self, pairs: Mapping[str, str], mtu: int, in_use: Container[str]) -> None:
+        new = {outer: inner for outer, inner in pairs.items() if outer not in self._ready}
+        lines = []
+        for outer, inner in new.items():
+            if not exists(outer):
+                require_released(outer, in_use)
+                require_released(inner, in_use)
+                shape = f"mtu {mtu} numtxqueues 1 numrxqueues 1"
+                lines.append(f"link add {outer} {shape} type veth peer name {inner} {shape}")
+            lines += raise_lines(outer) + raise_lines(inner)
+        self._present.update(new)
+        ip(lines)
+        for name in (*new, *new.values()):
+            deafen(name)
+        self._ready.update(new)
+
+    def keep_only(self, pairs: Mapping[str, str]) -> None:
+        unwanted = self._present - pairs.keys()
+        delete(unwanted)
+        self._present -= unwanted
+        self._ready -= unwanted

@@ -1,0 +1,46 @@
+"""The metadata addresses, and the host-local addresses that stand in for guests.
+
+A slot is a number. Its IPv4 address is 240.0.0.0 plus that number. Its IPv6 block is
+fe80:1:1:SLOT::/64, where a link-local guest keeps its interface ID, so that any link-local
+address works with no state.
+"""
+
+METADATA_V4 = "169.254.169.254"
+METADATA_V6 = "fe80::a9fe:a9fe"
+
+POOL_V4 = "240.0.0.0/16"
+POOL_V6 = "fe80:1:1::/48"
+NEXT_HOP_V4 = "240.0.255.254"
+NEXT_HOP_V6 = "fe80::1"
+SLOT_COUNT = 65000
+
+GATEWAY_MAC = "0a:a9:fe:a9:fe:01"
+# What the gateway takes for the sender of every guest's frame.
+POOL_MAC = "0a:a9:fe:a9:fe:02"
+
+# In place of a guest's address: whichever link-local address it sends from.
+LINK_LOCAL = "link-local"
+
+_BLOCK = "fe80:1:1:"
+
+
+def slot_v4(slot: int) -> str:
+    return f"240.0.{slot >> 8}.{slot & 255}"
+
+
+def slot_v6(slot: int, interface_id: str = "") -> str:
+    return f"{_BLOCK}{slot:x}::{interface_id}"
+
+
+def slot_prefix(slot: int, guest_address: str) -> str:
+    return slot_v4(slot) if "." in guest_address else f"{slot_v6(slot)}/64"
+
+
+def slot_of(peer: str) -> int | None:
+    """The slot of an address as the gateway's kernel prints it."""
+    if peer.startswith("240.0."):
+        high, low = peer.split(".")[2:]
+        return int(high) << 8 | int(low)
+    if peer.startswith(_BLOCK):
+        return int(peer.split(":")[3] or "0", 16)
+    return None

@@ -1,0 +1,172 @@
+"""Plans the host's ports: slots, attachments, flows and identities."""
+
+from collections import defaultdict
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, replace
+
+from doorstep.memo import Memo
+from doorstep.model.addresses import slot_prefix
+from doorstep.model.ports import BridgePort, Port, Skipped, Snapshot
+from doorstep.model.table import Json
+from doorstep.plan import identity, slots, steering, wiring
+from doorstep.plan.flows import Flow, Lease, port_flows
+from doorstep.plan.wiring import GATEWAY_PORT, Attachment
+
+# The MTU of the pool's route. A guest with another gets routes of its own.
+USUAL_MTU = 1500
+
+
+@dataclass(frozen=True, slots=True)
+class Guest:
+    """All that the host needs for one port."""
+
+    port: Port
+    leases: tuple[Lease, ...]
+    attachment: Attachment
+    key: str
+    map_entries: Mapping[str, str]
+    table_entry: Json
+    routes: Mapping[str, int]
+    # Until the switch has numbered the attachment and the gateway, there are no flows but a fence.
+    flows: tuple[Flow, ...]
+    steering: tuple[Flow, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class GuestsPlan:
+    guests: Mapping[str, Guest]
+    skipped: Mapping[str, Skipped]
+    # Claim to slot.
+    slots: Mapping[int, int]
+    attachments: Mapping[str, Attachment]
+    trunks: Mapping[str, Json]
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    """What the plan depends on besides the ports."""
+
+    secret: str
+    subports_inherit: bool
+    integration_bridge: str
+    # Of Doorstep's own interfaces, by name.
+    ofports: Mapping[str, int]
+    held_slots: Mapping[int, int]
+    reserved_slots: Container[int]
+
+
+class GuestsPlanner:
+    """A pure function of its arguments. It is an object only to reuse the work for unchanged ports."""
+
+    def __init__(self) -> None:
+        self._subport = Memo(_with_identity_of)
+        self._basics = Memo(_basics)
+        self._guest = Memo(_guest)
+        self._trunks = Memo(identity.trunks_entry)
+
+    def plan(self, snapshot: Snapshot, context: Context) -> GuestsPlan:
+        ports, skipped = self._admit(snapshot, context.subports_inherit)
+        basics = [self._basics(port.port_id, port, context.integration_bridge) for port in ports]
+        claims = [claim for each in basics for claim in each.claims]
+        assigned = slots.assign(claims, context.held_slots, context.reserved_slots)
+        contested = _repeated(claims) if len(assigned) < len(claims) else frozenset[int]()
+
+        parents: dict[str, list[Port]] = defaultdict(list)
+        for each in basics:
+            if each.port.trunk and each.machine:
+                parents[each.machine].append(each.port)
+
+        guests, attachments = {}, {}
+        ofport = context.ofports.get
+        for each in basics:
+            port, attachment = each.port, each.attachment
+            numbers = tuple([assigned.get(claim, 0) for claim in each.claims])
+            if 0 in numbers or (contested and not contested.isdisjoint(each.claims)):
+                skipped[port.port_id] = _skip(port, "no slot is free for one of its addresses")
+                continue
+            attachments[attachment.inner] = attachment
+            ofports = ofport(attachment.outer), ofport(attachment.inner), ofport(GATEWAY_PORT)
+            has_trunks = each.machine in parents
+            guests[port.port_id] = self._guest(port.port_id, each, numbers, ofports, has_trunks, context.secret)
+
+        trunks = {machine: self._trunks(machine, each) for machine, each in parents.items()}
+        for memo in (self._subport, self._basics, self._guest, self._trunks):
+            memo.end_round()
+        return GuestsPlan(guests, skipped, assigned, attachments, trunks)
+
+    def _admit(self, snapshot: Snapshot, subports_inherit: bool) -> tuple[list[Port], dict[str, Skipped]]:
+        ports, skipped = [], {}
+        for port_id, port in snapshot.ports.items():
+            if isinstance(port, Skipped):
+                skipped[port_id] = port
+            elif port.parent_port_id is None or not subports_inherit:
+                ports.append(port)
+            elif isinstance(parent := snapshot.ports.get(port.parent_port_id), Port):
+                whose = parent.project_id, parent.instance_id, parent.vouched
+                ports.append(self._subport(port_id, port, *whose))
+            else:
+                # Served without an identity, it would get a 404, which guests take as final.
+                skipped[port_id] = _skip(port, f"its parent {port.parent_port_id} is not served")
+        return ports, skipped
+
+
+@dataclass(frozen=True, slots=True)
+class _Basics:
+    port: Port
+    addresses: tuple[str, ...]
+    claims: tuple[int, ...]
+    attachment: Attachment
+    machine: str | None
+
+
+def _basics(port: Port, integration_bridge: str) -> _Basics:
+    addresses, claims = zip(*slots.claims_of(port), strict=True)
+    attachment = wiring.attachment_for(port.way_in, integration_bridge)
+    return _Basics(port, addresses, claims, attachment, identity.machine_of(port))
+
+
+def _with_identity_of(subport: Port, project_id: str, instance_id: str | None, vouched: bool) -> Port:
+    if subport.project_id != project_id:
+        return subport
+    return replace(subport, instance_id=instance_id, vouched=vouched)
+
+
+def _repeated(claims: list[int]) -> frozenset[int]:
+    """Two addresses with one hash would share a slot, so neither gets it."""
+    ordered = sorted(claims)
+    return frozenset(claim for index, claim in enumerate(ordered[1:]) if claim == ordered[index])
+
+
+def _skip(port: Port, reason: str) -> Skipped:
+    bridge_port = port.way_in if isinstance(port.way_in, BridgePort) else None
+    return Skipped(port.port_id, reason, port.instance_id, port.interface, bridge_port)
+
+
+def _guest(
+    basics: _Basics,
+    numbers: tuple[int, ...],
+    ofports: tuple[int | None, int | None, int | None],
+    has_trunks: bool,
+    secret: str,
+) -> Guest:
+    port = basics.port
+    leases = tuple(map(Lease, basics.addresses, basics.claims, numbers))
+    outer, inner, gateway = ofports
+    flows: tuple[Flow, ...] = ()
+    steered = steering.fence(port.way_in) if isinstance(port.way_in, BridgePort) else ()
+    if outer and inner and gateway:
+        flows = port_flows(port, leases, inner, gateway)
+        if isinstance(port.way_in, BridgePort):
+            steered = steering.port_steering(port, port.way_in, leases, outer)
+    mtu = port.mtu or USUAL_MTU
+    return Guest(
+        port=port,
+        leases=leases,
+        attachment=basics.attachment,
+        key=identity.guest_key(leases),
+        map_entries=identity.map_entries(port, leases, has_trunks, secret),
+        table_entry=identity.guest_entry(port, leases, basics.machine),
+        routes={} if mtu == USUAL_MTU else {slot_prefix(each.slot, each.address): mtu for each in leases},
+        flows=flows,
+        steering=steered,
+    )

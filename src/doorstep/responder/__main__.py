@@ -1,0 +1,160 @@
+"""Starts the responder, in the state folder. It opens what needs root, then gives root up for good."""
+
+import asyncio
+import contextlib
+import ctypes
+import encodings.idna  # noqa: F401  Loaded on demand, when the Python installation may be out of reach.
+import json
+import logging
+import os
+import resource
+import signal
+import socket
+import sys
+import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import uvloop
+from aiohttp import web
+
+from doorstep import __version__, netns
+from doorstep.config import state
+from doorstep.config.state import StateDirectory
+from doorstep.model.table import Json
+from doorstep.responder.answers import LOG, complain
+from doorstep.responder.metadata import Metadata
+from doorstep.responder.nova import Nova
+from doorstep.responder.routes import Routes
+from doorstep.responder.table import Table
+from doorstep.responder.udp.relay import Relay
+
+# Applying a change to any of these takes root, so the responder exits and is started again.
+_FIXED_SETTINGS = ("namespace", "uid", "gid", "metadata_dir", "access_log")
+_MOST_UPDATE_BYTES = 2**30
+# HAProxy has already bounded the request.
+_MOST_HEADER_BYTES = 65536
+_SET_NO_NEW_PRIVILEGES = 38
+
+
+@dataclass(frozen=True, slots=True)
+class _Opened:
+    control: socket.socket
+    documents: socket.socket
+    hold: socket.socket
+    log: socket.socket
+    log_file: int | None
+    instances_root: Path | None
+    # Its one thread lives in the gateway's namespace, and makes the sockets that face guests.
+    gateway: ThreadPoolExecutor
+
+
+def _open_as_root(directory: StateDirectory, known: Table) -> _Opened:
+    settings, uid = known.settings, known.settings["uid"]
+    gateway = ThreadPoolExecutor(1)
+    gateway.submit(netns.move_thread, settings["namespace"]).result()
+    log_file = None
+    if settings["access_log"]:
+        try:
+            log_file = os.open(settings["access_log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK, 0o640)
+        except OSError as error:
+            LOG.error("no access log: %s: %s", settings["access_log"], error.strerror)
+    return _Opened(
+        documents=directory.listen(f"{state.JAIL}/{state.DOCUMENTS_SOCKET}", uid),
+        hold=directory.listen(f"{state.JAIL}/{state.HOLD_SOCKET}", uid),
+        log=directory.listen(f"{state.JAIL}/{state.LOG_SOCKET}", uid, socket.SOCK_DGRAM),
+        control=directory.listen(state.RESPONDER_SOCKET),
+        log_file=log_file,
+        instances_root=_reachable(Path(settings["metadata_dir"])) if settings["metadata_dir"] else None,
+        gateway=gateway,
+    )
+
+
+def _reachable(folder: Path) -> Path:
+    """The folder's own permissions should decide, not those of a private folder above it."""
+    with contextlib.suppress(OSError):
+        if not all(parent.stat().st_mode & 0o001 for parent in folder.resolve().parents):
+            return Path(f"/proc/self/fd/{os.open(folder, os.O_PATH | os.O_DIRECTORY)}")
+    return folder
+
+
+def _give_up_root(uid: int, gid: int) -> None:
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    os.chdir(state.JAIL)
+    os.setgroups([])
+    os.setgid(gid)
+    os.setuid(uid)
+
+
+def _copy_log(source: socket.socket, target: int) -> None:
+    try:
+        line = source.recv(4096).rstrip(b"\n")
+        os.write(target, time.strftime("%Y-%m-%dT%H:%M:%SZ ", time.gmtime()).encode() + line + b"\n")
+    except OSError as error:
+        complain(f"the access log lost a line: {error.strerror}")
+
+
+async def _serve(known: Table, opened: _Opened) -> None:
+    loop = asyncio.get_running_loop()
+    stopping = asyncio.Event()
+    loop.add_signal_handler(signal.SIGTERM, stopping.set)
+    started_with = [known.settings[name] for name in _FIXED_SETTINGS]
+    nova = Nova()
+    routes = Routes(known, Metadata(known, nova, opened.instances_root))
+    relay = Relay(known, lambda family: opened.gateway.submit(socket.socket, family, socket.SOCK_DGRAM).result())
+    _give_up_root(known.settings["uid"], known.settings["gid"])
+
+    async def take_updates(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.closing(writer), contextlib.suppress(ConnectionError):
+            while (line := await reader.readline()).endswith(b"\n"):
+                known.apply(json.loads(line))
+                if [known.settings[name] for name in _FIXED_SETTINGS] != started_with:
+                    LOG.info("exiting, to be started with new settings")
+                    stopping.set()
+                    return
+                answer = {"version": __version__, "waiting": routes.waiting.total(), "udp": relay.counters()}
+                writer.write(json.dumps(answer).encode() + b"\n")
+
+    for listener, handler in ((opened.documents, routes.answer), (opened.hold, nova.hold)):
+        limits: Json = {"max_line_size": _MOST_HEADER_BYTES, "max_field_size": _MOST_HEADER_BYTES}
+        server = web.Server(handler, handler_cancellation=True, access_log=None, auto_decompress=False, **limits)
+        await loop.create_unix_server(server, sock=listener, backlog=4096)
+    await asyncio.start_unix_server(take_updates, sock=opened.control, limit=_MOST_UPDATE_BYTES)
+    if opened.log_file is not None:
+        loop.add_reader(opened.log.fileno(), _copy_log, opened.log, opened.log_file)
+    await stopping.wait()
+    # HAProxy repeats the requests in flight. Waiting for them would only keep the next responder out.
+    os._exit(0)
+
+
+def main() -> None:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s responder: %(message)s")
+    # Its messages quote requests, which carry signatures.
+    logging.getLogger("aiohttp").addHandler(_Unquoted())
+    logging.getLogger("aiohttp").propagate = False
+    ctypes.CDLL(None).prctl(_SET_NO_NEW_PRIVILEGES, 1, 0, 0, 0)
+    directory = StateDirectory(Path.cwd().parent)
+    known = Table()
+    known.load((directory.read(state.RESPONDER_TABLE) or b"").splitlines())
+    if not known.settings:
+        sys.exit(f"responder: the agent has not yet written {directory.path / state.RESPONDER_TABLE}")
+    try:
+        opened = _open_as_root(directory, known)
+    except OSError as error:
+        sys.exit(f"responder: {error}")
+    uvloop.run(_serve(known, opened))
+
+
+class _Unquoted(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        error = record.exc_info[1] if record.exc_info else None
+        frames = traceback.extract_tb(error.__traceback__) if error else []
+        where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+        complain(f"a request failed: {type(error).__name__}{where}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,126 @@
+"""/doorstep/v1/, and the way in for every request that HAProxy sends the responder."""
+
+import asyncio
+import hashlib
+import json
+import re
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+from aiohttp import web
+
+from doorstep.model import table
+from doorstep.model.table import GUEST_HEADER, HOLD_SECONDS, MAX_WAIT_SECONDS, Json
+from doorstep.responder.answers import gave_up, plain
+from doorstep.responder.metadata import Metadata
+from doorstep.responder.table import Table
+
+DEFAULT_WAIT_SECONDS = 60
+_PREFIX = "/doorstep/v1"
+_NO_TRUNKS: Json = {"trunks": []}
+
+# A body and its ETag.
+_Tagged = tuple[bytes, str]
+
+
+class Routes:
+    def __init__(self, known: Table, metadata: Metadata) -> None:
+        self._table, self._metadata = known, metadata
+        self._tool = (Path(__file__).parent.parent / "guest" / "tool.py").read_bytes()
+        self.waiting: Counter[str] = Counter()
+        # By machine, since a trunk's document can be a megabyte, and many may be waiting for it.
+        self._rendered: dict[str, tuple[Json, _Tagged]] = {}
+        known.observers.append(self._forget_old_documents)
+
+    async def answer(self, request: web.BaseRequest) -> web.Response:
+        key = request.headers.get(GUEST_HEADER, "")
+        if self._table.guest(key) is None:
+            await self._table.change_in([key], HOLD_SECONDS)
+        guest = self._table.guest(key)
+        if guest is None:
+            return gave_up()
+        if not request.rel_url.raw_path.startswith("/doorstep/"):
+            return await self._metadata.answer(request, guest)
+        if request.method not in ("GET", "HEAD"):
+            return plain(405, "Only GET is allowed here.", Allow="GET, HEAD")
+        path = request.path.rstrip("/")
+        if path == f"{_PREFIX}/trunks":
+            return await self._watch(request, key, self._trunks, [guest["machine"] or key])
+        if path == f"{_PREFIX}/channels":
+            return await self._watch(request, key, self._channels, [table.CHANNELS, table.GRANTS])
+        if path == f"{_PREFIX}/guest":
+            return web.Response(body=self._tool, content_type="text/x-python", charset="utf-8")
+        if path == _PREFIX:
+            return plain(200, "channels\nguest\ntrunks")
+        return plain(404, f"No such path. See {_PREFIX}/.")
+
+    async def _watch(
+        self, request: web.BaseRequest, key: str, render: Callable[[Json], _Tagged], topics: list[str]
+    ) -> web.Response:
+        query = request.query
+        wait, seconds = query.get("wait_for_change", "false").lower(), query.get("timeout_sec")
+        if wait not in ("true", "false"):
+            return plain(400, "wait_for_change must be true or false.")
+        if seconds is not None and not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9})?", seconds):
+            return plain(400, "timeout_sec must be a number of seconds.")
+
+        def current() -> _Tagged | None:
+            guest = self._table.guest(key)
+            return render(guest) if guest else None
+
+        document = current()
+        if document and wait == "true":
+            known = query.get("last_etag", document[1]).strip().removeprefix("W/").strip('"')
+            deadline = time.monotonic() + min(float(seconds or DEFAULT_WAIT_SECONDS), MAX_WAIT_SECONDS)
+            if known == document[1] and not await self._take_place(key):
+                return plain(429, "Too many waiting requests.", Retry_After="1")
+            try:
+                self.waiting[key] += 1
+                while (document := current()) and document[1] == known and time.monotonic() < deadline:
+                    await self._table.change_in([key, *topics], deadline - time.monotonic())
+            finally:
+                self.waiting[key] -= 1
+                if not self.waiting[key]:
+                    del self.waiting[key]
+        if document is None:
+            return gave_up()
+        body, tag = document
+        headers = {"ETag": f'"{tag}"', "Cache-Control": "no-cache"}
+        if headers["ETag"] in request.headers.get("If-None-Match", ""):
+            return web.Response(status=304, headers=headers)
+        return web.Response(body=body, content_type="application/json", headers=headers)
+
+    async def _take_place(self, key: str) -> bool:
+        limit = self._table.settings["long_polls"]
+        if limit and self.waiting[key] >= limit:
+            await asyncio.sleep(1)
+        return not limit or self.waiting[key] < limit
+
+    def _trunks(self, guest: Json) -> _Tagged:
+        machine = guest["machine"]
+        entry = self._table.sections[table.TRUNKS].get(machine)
+        if entry is None:
+            return _tagged(_NO_TRUNKS)
+        if machine not in self._rendered:
+            self._rendered[machine] = entry, _tagged(entry)
+        return self._rendered[machine][1]
+
+    def _forget_old_documents(self) -> None:
+        trunks = self._table.sections[table.TRUNKS]
+        self._rendered = {machine: pair for machine, pair in self._rendered.items() if trunks.get(machine) is pair[0]}
+
+    def _channels(self, guest: Json) -> _Tagged:
+        listed = [
+            {key: channel[key] for key in ("name", "protocol", "port", "description")}
+            for listener, channel in self._table.sections[table.CHANNELS].items()
+            if self._table.is_open(listener, guest)
+        ]
+        return _tagged({"channels": sorted(listed, key=lambda each: (each["name"], each["protocol"], each["port"]))})
+
+
+def _tagged(document: Json) -> _Tagged:
+    """The tag depends on the content alone, so it holds across restarts and migrations."""
+    body = json.dumps(document).encode() + b"\n"
+    return body, hashlib.sha256(body).hexdigest()[:20]

@@ -1,0 +1,1 @@
+"""UDP channels, which HAProxy cannot carry."""

@@ -1,0 +1,64 @@
+"""Follows `channels_file`, and keeps its last good content in force."""
+
+import contextlib
+import logging
+from pathlib import Path
+
+from doorstep.config import state
+from doorstep.config.state import StateDirectory
+from doorstep.errors import HostError, InputError
+from doorstep.model.channels import Channel
+from doorstep.model.channels_file import MAX_BYTES, EmptyFileError, parse_channels_file
+from doorstep.sources import files
+
+LOG = logging.getLogger(__name__)
+
+
+def load(path: Path) -> tuple[bytes, tuple[Channel, ...]]:
+    data = files.read(path, MAX_BYTES)
+    try:
+        return data, parse_channels_file(data)
+    except InputError as error:
+        error.args = (f"{path}: {error}",)
+        raise
+
+
+class ChannelsFile:
+    def __init__(self, directory: StateDirectory) -> None:
+        self.channels: tuple[Channel, ...] = ()
+        # Why the file as it now stands is not in force.
+        self.refusal: str | None = None
+        self._directory = directory
+        self._watch = files.FileWatch()
+        self._unsaved: bytes | None = None
+        self._starting = True
+        with contextlib.suppress(InputError):
+            self.channels = load(directory.path / state.LAST_GOOD_CHANNELS)[1]
+
+    def follow(self, path: Path | None) -> None:
+        if path is None:
+            if self.channels:
+                self._unsaved = b"[channels]\n"
+            self.channels, self.refusal = (), None
+            self._watch.forget()
+        elif self._starting and files.is_being_written(path):
+            return
+        elif self._watch.has_changed([path]):
+            self._take(path)
+        self._starting = False
+        if self._unsaved is not None:
+            with contextlib.suppress(HostError):
+                self._directory.write(state.LAST_GOOD_CHANNELS, self._unsaved, durable=True)
+                self._unsaved = None
+
+    def _take(self, path: Path) -> None:
+        try:
+            self._unsaved, channels = load(path)
+        except InputError as error:
+            harmless = isinstance(error, EmptyFileError) and not self.channels
+            self.refusal = None if harmless else f"{error} (the last good channels stay in force)"
+            return
+        self.refusal = None
+        if channels != self.channels:
+            self.channels = channels
+            LOG.info("%s: %d channels", path, len(channels))
