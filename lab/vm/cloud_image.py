@@ -6,23 +6,18 @@ from pathlib import Path
 from lab.vm.machine import BOOT_SECONDS, Machine
 
 _UNITS = "/etc/systemd/system"
-_CLOUD_INIT = [
-    "cloud-init-local.service",
-    "cloud-init.service",
-    "cloud-final.service",
-    "cloud-config.service",
-]
 _CLOUD_CONFIG = {
     "datasource_list": ["OpenStack"],
-    "cloud_init_modules": ["write_files", "set_hostname"],
-    "cloud_config_modules": ["runcmd"],
-    "cloud_final_modules": ["scripts_user"],
+    "cloud_init_modules": ["set_hostname"],
+    "cloud_final_modules": ["runcmd", "scripts_user"],
     "system_info": {"distro": "debian", "network": {"renderers": ["netplan"]}},
 }
-# The lab machine's own services stay out, since only these are wanted.
-_TARGET = f"""[Unit]
+# The lab machine's own services stay out, since only these are wanted. The last two are
+# cloud-init.service as later versions have it.
+_TARGET = """[Unit]
 Requires=basic.target
-Wants=lab-commands.service dbus.service systemd-networkd.service {" ".join(_CLOUD_INIT)}
+Wants=lab-commands.service dbus.service systemd-networkd.service systemd-networkd-wait-online.service
+Wants=cloud-init-local.service cloud-final.service cloud-init.service
 Wants=cloud-init-network.service cloud-init-main.service
 """
 _COMMANDS = """[Unit]
@@ -30,11 +25,20 @@ DefaultDependencies=no
 [Service]
 ExecStart=/usr/bin/python3 -IS /etc/lab-commands.py
 """
+_ONLY_NICS = """[Service]
+ExecStart=
+ExecStart=udevadm trigger --action=add --subsystem-match=net
+"""
 # Slow under emulation, and of no use to a guest that lives for minutes.
-_MASKED = [
-    *("ldconfig.service", "systemd-hwdb-update.service", "systemd-journal-catalog-update.service"),
-    *("systemd-binfmt.service", "systemd-timesyncd.service", "systemd-firstboot.service", "timers.target"),
-]
+_MASKED = """
+    cloud-config.service ldconfig.service netplan-ovs-cleanup.service ovsdb-server.service timers.target
+    systemd-binfmt.service systemd-firstboot.service systemd-hwdb-update.service systemd-timesyncd.service
+    systemd-journal-catalog-update.service systemd-journal-flush.service systemd-random-seed.service
+    systemd-tmpfiles-setup.service systemd-tmpfiles-setup-dev.service systemd-update-utmp.service
+    systemd-update-done.service systemd-modules-load.service kmod-static-nodes.service modprobe@.service
+    dev-hugepages.mount dev-mqueue.mount sys-kernel-debug.mount sys-kernel-tracing.mount
+    ssh.service sshd.service
+"""
 
 
 def boot(lab, guest):
@@ -44,13 +48,11 @@ def boot(lab, guest):
         f"{_UNITS}/lab.target": _TARGET,
         f"{_UNITS}/default.target": Path("lab.target"),
         f"{_UNITS}/lab-commands.service": _COMMANDS,
-        f"{_UNITS}/network-online.target.wants/systemd-networkd-wait-online.service": Path(
-            "/usr/lib/systemd/system/systemd-networkd-wait-online.service"
-        ),
-        **{f"{_UNITS}/{unit}": Path("/dev/null") for unit in _MASKED},
+        f"{_UNITS}/systemd-udev-trigger.service.d/lab.conf": _ONLY_NICS,
+        **{f"{_UNITS}/{unit}": Path("/dev/null") for unit in _MASKED.split()},
     }
     machine = Machine(lab, guest, files, systemd=True)
-    wait = "until [ -e /run/cloud-init/result.json ]; do sleep 1; done; cat /run/cloud-init/result.json"
+    wait = "until [ -e /run/cloud-init/result.json ]; do sleep 2; done; cat /run/cloud-init/result.json"
     done = machine.run("sh", "-c", wait, timeout=BOOT_SECONDS, check=False)
     if done.returncode or json.loads(done.stdout)["v1"]["errors"]:
         raise RuntimeError(f"cloud-init failed: {done.stdout}\n{journal(machine)}")
@@ -58,4 +60,4 @@ def boot(lab, guest):
 
 
 def journal(machine):
-    return machine.run("journalctl", "--no-pager", "-o", "short-monotonic", "-n", 150, check=False).stdout
+    return machine.run("journalctl", "--no-pager", "-o", "short-monotonic", "-n", 80, check=False).stdout

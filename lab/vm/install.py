@@ -37,7 +37,7 @@ def require():
 def _recipe():
     release = platform.freedesktop_os_release()
     return {
-        "version": 1,
+        "version": 2,
         "system": [release["ID"], release.get("VERSION_ID")],
         "packages": _GUEST_PACKAGES,
         "modules": _BOOT_MODULES,
@@ -81,7 +81,9 @@ def _unpack(packages, scratch):
         archive = _output("dpkg-deb", "--fsys-tarfile", package)
         _output("tar", "-x", "--keep-directory-symlink", "-C", TREE, input=archive)
     # Compiling under emulation would cost every boot many seconds.
-    _output(SYSTEM_PYTHON, "-m", "compileall", "-q", TREE / "usr/lib/python3")
+    _output(SYSTEM_PYTHON, "-m", "compileall", "-q", TREE / "usr/lib/python3", TREE / "usr/share/netplan")
+    # netplan finds its library through this cache. The loader finds the machine's own without it.
+    _output("ldconfig", "-r", TREE)
 
 
 def _build_initramfs(version, folder):
@@ -103,9 +105,7 @@ def main():
     if os.geteuid():
         sys.exit(f"only root can fill {CACHE}")
     if platform.machine() != "x86_64":
-        sys.exit(
-            f"the lab's VMs run this machine's own programs, so it must be x86_64, not {platform.machine()}"
-        )
+        sys.exit(f"the lab's VMs run this machine's own programs, so it must be x86_64, not {platform.machine()}")
     for program in ("qemu-system-x86_64", "busybox", "cpio", "depmod"):
         if not shutil.which(program):
             sys.exit(f"{program} is missing: install the packages in lab/packages.txt")

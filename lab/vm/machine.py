@@ -8,12 +8,22 @@ import shutil
 import socket
 import subprocess
 from pathlib import Path
+from typing import NamedTuple
 
 from lab.system import ip, sysctl, wait_until
 from lab.vm import install
 
 _HERE = Path(__file__).parent
 BOOT_SECONDS = 300
+
+
+class Vlan(NamedTuple):
+    id: int
+    mac: str
+    mtu: int
+    up: bool
+    # Without the link-local address.
+    cidrs: set
 
 
 def _share(tag, path):
@@ -109,13 +119,28 @@ class Machine:
         self._port.sendall(json.dumps(request).encode() + b"\n")
         done = subprocess.CompletedProcess(words, *json.loads(self._reply(" ".join(words), timeout + 30)))
         if check and done.returncode:
-            raise RuntimeError(
-                f"in the VM, {' '.join(words)} exited {done.returncode}: {done.stderr}{done.stdout}"
-            )
+            raise RuntimeError(f"in the VM, {' '.join(words)} exited {done.returncode}: {done.stderr}{done.stdout}")
         return done
 
     def write(self, path, text):
-        self.run("install", "-D", "-m", "644", "/dev/stdin", path, input=text)
+        self.run("sh", "-c", 'cat >"$0.new" && mv "$0.new" "$0"', path, input=text)
+
+    def ip(self, *lines):
+        self.run("ip", "-batch", "-", input="\n".join(lines) + "\n")
+
+    def vlans(self):
+        """The VM's VLAN interfaces, by name."""
+        return {
+            link["ifname"]: Vlan(
+                link["linkinfo"]["info_data"]["id"],
+                link["address"],
+                link["mtu"],
+                "UP" in link["flags"],
+                {f"{a['local']}/{a['prefixlen']}" for a in link["addr_info"] if not a["local"].startswith("fe80")},
+            )
+            for link in json.loads(self.run("ip", "-json", "-details", "address", "show").stdout)
+            if link.get("linkinfo", {}).get("info_kind") == "vlan"
+        }
 
     def succeeds(self, *command):
         return self.run(*command, check=False).returncode == 0
