@@ -12,6 +12,8 @@ rm -f /new/.dockerenv /new/etc/fstab /new/etc/crypttab /new/etc/hostname /new/et
 tr -d - </proc/sys/kernel/random/uuid >/new/etc/machine-id
 echo "127.0.0.1 localhost" >/new/etc/hosts
 : >/new/etc/resolv.conf
+# udev looks up groups that only installing it would have made. Asking systemd deadlocks a reload.
+printf '%s: files\n' passwd group shadow hosts >/new/etc/nsswitch.conf
 cp -a /setup/files/. /new/
 
 export PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin

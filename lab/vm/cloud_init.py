@@ -29,9 +29,9 @@ class Crawl:
     warnings: list
 
 
-def crawl(guest, datasource="OpenStack", family=4):
+def crawl(guest, datasource="OpenStack"):
     """Run the "OpenStack" or "Ec2" datasource once, as a boot does. Raises if it finds nothing."""
-    url = f"http://{METADATA[4]}" if family == 4 else f"http://[{METADATA[6]}%25eth0]"
+    url = f"http://{METADATA[4]}"
     found = _ask({"action": "crawl", "datasource": datasource, "url": url}, guest.namespace)
     return Crawl(**found | {"user_data": base64.b64decode(found["user_data"])})
 

@@ -14,7 +14,9 @@ from lab.system import ip, sysctl, wait_until
 from lab.vm import install
 
 _HERE = Path(__file__).parent
-BOOT_SECONDS = 300
+BOOT_SECONDS = 400
+# With fixed addresses, QEMU translates a program's code once and not for every process.
+_KERNEL_OPTIONS = "console=ttyS0 quiet panic=-1 mitigations=off apparmor=0 no_timer_check norandmaps"
 
 
 class Vlan(NamedTuple):
@@ -69,10 +71,10 @@ class Machine:
             listener.settimeout(30)
             self.qemu = lab.daemon(
                 name,
-                *("qemu-system-x86_64", "-accel", "tcg", "-smp", 2, "-m", memory_mib),
+                *("qemu-system-x86_64", "-accel", "tcg", "-m", memory_mib),
                 *("-nodefaults", "-no-reboot", "-display", "none", "-serial", "stdio"),
                 *("-kernel", install.KERNEL, "-initrd", install.INITRAMFS),
-                *("-append", "console=ttyS0 quiet panic=-1 mitigations=off apparmor=0 no_timer_check"),
+                *("-append", _KERNEL_OPTIONS),
                 # cloud-init recognises OpenStack by this.
                 *("-smbios", "type=1,product=OpenStack Nova", "-device", "virtio-rng-pci"),
                 *(*_share("machine", "/"), *_share("tree", install.TREE), *_share("setup", setup)),

@@ -30,9 +30,7 @@ quick = settings(derandomize=True, max_examples=100, deadline=None, database=Non
 
 
 def document(*subports):
-    return {
-        "trunks": [{"mac_address": MAC, "port_id": "parent", "trunk_details": {"sub_ports": list(subports)}}]
-    }
+    return {"trunks": [{"mac_address": MAC, "port_id": "parent", "trunk_details": {"sub_ports": list(subports)}}]}
 
 
 def link(name, kind="", **changes):
@@ -80,9 +78,7 @@ def test_channels_retries_ignores_proxies_and_prints_no_control_codes(capsys, mo
         monkeypatch.setenv("http_proxy", proxy)
         monkeypatch.setenv("no_proxy", "")
         assert tool.main(["channels", "--url", url]) == 0
-    assert (
-        capsys.readouterr().out == "NAME     PROTOCOL  PORT  DESCRIPTION\nlicence  tcp       1688  a?[2Jb\n"
-    )
+    assert capsys.readouterr().out == "NAME     PROTOCOL  PORT  DESCRIPTION\nlicence  tcp       1688  a?[2Jb\n"
 
 
 def test_show(capsys, monkeypatch):
@@ -157,6 +153,24 @@ def test_a_subport_without_its_vlan_id_removes_nothing():
     placement = tool.place(tool.parse_trunks(document(SUBPORT | {"segmentation_id": None})), links, {})
     assert placement == ([], [], ["subport sub skipped: it has no VLAN ID"])
     assert tool.place(tool.parse_trunks(document()), links, {}).unwanted == links[1:]
+
+
+@pytest.mark.parametrize(
+    ("match", "expected"),
+    [
+        ("Name=e*", True),
+        ("Name=lo\nName = wl* ens3.*", True),
+        ("Name=!lo", True),
+        (f"MACAddress={MAC}", True),
+        ("Name=ens3", False),
+        (f"PermanentMACAddress={MAC}", False),
+        (f"MACAddress={MAC}\nType=!vlan bond bridge", False),
+        ("Type=wlan", False),
+        ("Name=e*\nKind=!*", False),
+    ],
+)
+def test_networkd_is_reloaded_only_for_a_file_that_might_take_the_vlan(match, expected):
+    assert tool.might_match_vlan(f"[Match]\n{match}\n\n[Link]\nName=*\n", ["ens3.100"]) is expected
 
 
 @quick

@@ -14,6 +14,8 @@ anything. Its rules:
 import argparse
 import contextlib
 import fcntl
+import fnmatch
+import glob
 import http.client
 import ipaddress
 import json
@@ -39,6 +41,7 @@ STATE_FOLDER = "/run/doorstep-guest"
 STATE_FILE = STATE_FOLDER + "/state.json"
 STATE_VERSION = 1
 NETWORKD_FILE = "/run/systemd/network/00-doorstep-guest.network"
+NETWORKD_FOLDERS = ("/etc", "/run", "/usr/local/lib", "/usr/lib", "/lib")
 INSTALLED_TOOL = "/usr/local/bin/doorstep-guest"
 UNIT = "doorstep-guest.service"
 # An interface that this tool made has this alias, followed by its trunk's parent port.
@@ -573,9 +576,7 @@ def parse_dhcp_reply(packet: bytes, transaction: bytes) -> Tuple[bytes, Dict[int
 def request_lease(name: str) -> Optional[Lease]:
     transaction = os.urandom(4)
 
-    def exchange(
-        wire: socket.socket, options: Dict[int, bytes], reply: bytes
-    ) -> Tuple[bytes, Dict[int, bytes]]:
+    def exchange(wire: socket.socket, options: Dict[int, bytes], reply: bytes) -> Tuple[bytes, Dict[int, bytes]]:
         options[PARAMETERS] = bytes([NETMASK, LEASE_TIME])
         packet = dhcp_packet(wire.getsockname()[4], transaction, options)
         for _ in range(DHCP_TRIES):
@@ -647,22 +648,38 @@ class State:
         write_if_changed(STATE_FILE, json.dumps(stored, sort_keys=True))
 
 
-def hide_from_networkd(names: Sequence[str]) -> None:
+def might_match_vlan(network_file: str, names: Sequence[str]) -> bool:
+    """Whether a .network file could apply to a VLAN with one of these names. In doubt, it could."""
+    match = found(r"(?ms)^\s*\[Match\](.*?)(?:^\s*\[|\Z)", network_file) or ""
+
+    def admits(key: str, value: str) -> bool:
+        listed = " ".join(re.findall(rf"(?m)^[ \t]*{key}[ \t]*=(.*)", match)).strip()
+        is_listed = any(fnmatch.fnmatchcase(value, word.strip("\"'")) for word in listed.lstrip("!").split())
+        return not listed or is_listed != listed.startswith("!")
+
+    # A VLAN has no permanent MAC.
+    is_for_vlans = admits("Type", "vlan") and admits("Kind", "vlan") and admits("PermanentMACAddress", "")
+    return is_for_vlans and any(admits("Name", name) for name in names)
+
+
+def hide_from_networkd(names: Sequence[str], new_names: Sequence[str]) -> None:
     """A .network file that matches "e*", or the parent's MAC, would run DHCP on our VLANs.
 
     NetworkManager needs nothing like it: it leaves alone the VLANs that others make.
     """
     if not os.path.isdir("/run/systemd/system"):
         return
-    if names:
-        matches = "".join(f"Name={name}\n" for name in sorted(names))
-        content = f"# Written by doorstep-guest.\n[Match]\n{matches}\n[Link]\nUnmanaged=yes\n"
-        changed = write_if_changed(NETWORKD_FILE, content)
-    else:
-        changed = os.path.exists(NETWORKD_FILE)
-        if changed:
+    if not names:
+        with contextlib.suppress(FileNotFoundError):
             os.remove(NETWORKD_FILE)
-    if changed and run(["systemctl", "is-active", "--quiet", "systemd-networkd.service"])[0] == 0:
+        return
+    matches = "".join(f"Name={name}\n" for name in sorted(names))
+    write_if_changed(NETWORKD_FILE, f"# Written by doorstep-guest.\n[Match]\n{matches}\n[Link]\nUnmanaged=yes\n")
+    # Reload only where it is needed: it restarts DHCP on each NIC whose file netplan has rewritten.
+    others = [path for folder in NETWORKD_FOLDERS for path in glob.glob(folder + "/systemd/network/*.network")]
+    contents = (read_text(path) for path in others if path != NETWORKD_FILE)
+    is_needed = any(content and might_match_vlan(content, new_names) for content in contents)
+    if is_needed and run(["systemctl", "is-active", "--quiet", "systemd-networkd.service"])[0] == 0:
         status, _, errors = run(["networkctl", "reload"])
         if status:
             warn(f"systemd-networkd will not read {NETWORKD_FILE} until it restarts: {errors.strip()}")
@@ -702,7 +719,7 @@ class Reconciler:
         ours = {link.name for link in links if link.made_for and is_plain_name(link.name)}.union(new)
         self._execute({name: [f"link del dev {name}"] for name in doomed})
         if not self._dry_run:
-            hide_from_networkd(list(ours.difference(doomed)))
+            hide_from_networkd(list(ours.difference(doomed)), list(new))
         parents = {vlan.parent.name for vlan in vlans if not vlan.parent.up}
         self._execute({name: [f"link set dev {name} up"] for name in parents})
         self._execute(new)
@@ -936,8 +953,9 @@ def install(options: argparse.Namespace) -> int:
     changed = write_if_changed(INSTALLED_TOOL, source, 0o755)
     os.chmod(INSTALLED_TOOL, 0o755)
     changed |= write_if_changed("/etc/systemd/system/" + UNIT, unit_text(options))
-    # Enabling also makes systemd read the unit again.
-    output_of("systemctl", "enable", UNIT)
+    output_of("systemctl", "--no-reload", "enable", UNIT)
+    if changed:
+        output_of("systemctl", "daemon-reload")
     # Waiting could deadlock a boot script that the network is ordered after.
     output_of("systemctl", "--no-block", "restart" if changed else "start", UNIT)
     say(f"Installed {INSTALLED_TOOL} and started {UNIT}.")
