@@ -39,7 +39,7 @@ class Upstream:
         self.address, self.port = lab.address, lab.free_port()
         self.secret, self.script = secret, None
         self.received = []
-        self._tls, self._server = tls, None
+        self.tls, self._server = tls, None
         self._connections = set()
         self.start()
         lab.on_close(self.stop)
@@ -83,8 +83,8 @@ class Upstream:
             do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = answer
 
         self._server = _Server((self.address, self.port), Handler)
-        if self._tls:
-            self._server.socket = self._tls.wrap_socket(
+        if self.tls:
+            self._server.socket = self.tls.wrap_socket(
                 self._server.socket, server_side=True, do_handshake_on_connect=False
             )
         threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
@@ -99,9 +99,11 @@ class Upstream:
                 connection.shutdown(socket.SHUT_RDWR)
 
     def _answer(self, received):
-        if received.path != "/":
+        # `doorstep status` and `doorstep trace` ask too, and are no part of what a test sends.
+        is_probe = received.header("User-Agent") == ["doorstep-probe"]
+        if received.path != "/" and not is_probe:
             self.received.append(received)
-        if self.script and (scripted := self.script(received)):
+        if self.script and not is_probe and (scripted := self.script(received)):
             return scripted
         if received.path == "/":
             return 200, {}, b"latest"
