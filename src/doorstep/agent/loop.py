@@ -10,17 +10,20 @@ from collections.abc import Iterable
 
 import ovs.poller
 
-from doorstep.agent import report
+from doorstep.agent import metrics_server, report
 from doorstep.agent.inputs import Inputs
 from doorstep.agent.liveness import Liveness
 from doorstep.agent.reconciler import Outcome, Reconciler
+from doorstep.agent.systemd import Notifier
+from doorstep.agent.timings import Timings
 from doorstep.config import state
 from doorstep.config.loader import ConfigSource
 from doorstep.config.state import StateDirectory
+from doorstep.cutover import stock_agent
 from doorstep.errors import HostError
 from doorstep.host import commands, services
 from doorstep.model import text
-from doorstep.model.ports import Snapshot
+from doorstep.model.ports import MetadataPort, Snapshot
 from doorstep.model.switch import Switch
 from doorstep.model.trouble import Trouble
 from doorstep.ovsdb import database
@@ -48,6 +51,9 @@ class Agent:
         for program in commands.PACKAGES:
             commands.find(program)
         self.directory = StateDirectory(settings.state_path)
+        self._in_takeover = self._is_takeover_running()
+        if not self._in_takeover and (rival := stock_agent.find()):
+            raise HostError(f"{rival} is serving this host; stop it, or see `doorstep takeover --help`")
         self.directory.create()
         self._lock = self.directory.claim("agent")
         self._wakeups, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -57,6 +63,10 @@ class Agent:
         self._local = LocalDatabase(settings.ovsdb)
         self.reconciler = Reconciler(settings, self.directory, self._local, user)
         self.progress = report.Progress()
+        self.timings = Timings()
+        self._saver, self._notifier = report.Saver(self.directory), Notifier()
+        # The stock agent's interfaces that hold metadata ports.
+        self._holders: set[str] = set()
         self._source: OvnSource | OvsSource | None = None
         self._liveness: Liveness | None = None
         self._offer: Offer | None = None
@@ -74,16 +84,21 @@ class Agent:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: setattr(self, "_stopping", True))
         report.serve(self.directory.listen(state.AGENT_SOCKET), lambda: self.progress)
+        if address := self.inputs.settings.metrics_listen:
+            metrics_server.serve(address, self)
         while not self._stopping:
             if not self._turn():
                 self._sleep()
+        self._saver.follow(self.progress, at_once=True)
         LOG.info("stopping; guests are still served")
 
     def _turn(self) -> bool:
         """True if it changed the host, which may have changed the databases in turn."""
         ticked = time.monotonic() >= self._tick_due
         if ticked:
+            self.timings.last_turn = time.monotonic()
             self._tick_due = time.monotonic() + TICK_SECONDS
+            self._in_takeover = self._in_takeover and self._is_takeover_running()
             if not os.fstat(self._lock).st_nlink:
                 raise StateLostError(f"{self.directory.path} was deleted")
         switch, snapshot = self._look()
@@ -96,15 +111,32 @@ class Agent:
         if snapshot is not None and switch is not None:
             changed = any(new is not old for new, old in zip(inputs, self._applied, strict=True))
             if changed or (ticked and (self.reconciler.has_drifted() or self._outcome.troubles)):
-                self._outcome = self.reconciler.reconcile(snapshot, switch, self._offer)
+                self._reconcile(snapshot, switch, self._offer)
                 self._applied, acted = inputs, True
         if ticked and self._outcome.plan is None:
             self.reconciler.keep_services_up()
         if ticked or acted:
             self._publish()
-        if ticked and self._liveness and self._outcome.plan and self.reconciler.proxy.has_maps:
+        if ticked:
+            self._saver.follow(self.progress)
+        if ticked and self._liveness and self._is_serving():
             self._liveness.beat()
         return acted
+
+    def _reconcile(self, snapshot: Snapshot, switch: Switch, offer: Offer) -> None:
+        started = time.monotonic()
+        self._outcome = self.reconciler.reconcile(snapshot, switch, offer)
+        self.timings.record(started, self._outcome)
+        ways_in = (guest.port.way_in for guest in self._outcome.plan.guests.values()) if self._outcome.plan else ()
+        self._holders = {each.held_by for each in ways_in if isinstance(each, MetadataPort) and each.held_by}
+
+    def _is_serving(self) -> bool:
+        """While a stock agent has a part in it, the liveness keys are that agent's."""
+        is_alone = not (self._in_takeover or self._holders)
+        return is_alone and self._outcome.plan is not None and self.reconciler.proxy.has_maps
+
+    def _is_takeover_running(self) -> bool:
+        return self.directory.path.is_dir() and self.directory.is_running(stock_agent.TAKEOVER_LOCK)
 
     def _look(self) -> tuple[Switch | None, Snapshot | None]:
         self._local.database.run()
@@ -146,7 +178,14 @@ class Agent:
             if not connection.connected:
                 message = f"no connection to the Southbound database at {connection.remotes}; known ports are served"
                 troubles.append(Trouble("southbound_away", message))
+        if self._holders:
+            message = (
+                f"the stock agent's interfaces hold metadata ports ({len(self._holders)}); run `doorstep takeover`"
+            )
+            troubles.append(Trouble("stock_agent", message))
         self.progress = report.Progress(driver, self.reconciler.gateway.namespace, self._outcome, tuple(troubles))
+        summary = troubles[0].message if troubles else f"ports served: {len(self._outcome.ready)}"
+        self._notifier.update(self._outcome.is_complete, summary)
         skipped = self._outcome.plan.skipped.values() if self._outcome.plan else ()
         self._warn_once(
             lasting=[trouble.message for trouble in troubles],

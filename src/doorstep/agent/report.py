@@ -1,23 +1,31 @@
 """What the agent knows, for `status`, `trace` and the metrics. It holds no secret or signature."""
 
+import contextlib
 import json
 import logging
 import os
 import socket
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 
 from doorstep import __version__
 from doorstep.agent.reconciler import Outcome
+from doorstep.config.state import StateDirectory
+from doorstep.diagnosis.agent_report import SAVED_REPORT
+from doorstep.errors import HostError
 from doorstep.model.addresses import slot_prefix
 from doorstep.model.ports import BridgePort, MetadataPort, Skipped
 from doorstep.model.table import Json
 from doorstep.model.trouble import Trouble
 from doorstep.plan.channels import Listener
 from doorstep.plan.guests import Guest
+from doorstep.plan.wiring import Attachment
 
 LOG = logging.getLogger(__name__)
+# The report is saved in a pause between changes, so that it delays no port.
+_QUIET_SECONDS, _MOST_UNSAVED_SECONDS = 1.0, 30.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,13 +41,16 @@ class Progress:
 def describe(progress: Progress) -> Json:
     plan = progress.outcome.plan
     listeners = plan.listeners if plan else ()
-    ports = [_served(guest, progress.outcome, listeners) for guest in plan.guests.values()] if plan else []
+    guests = plan.guests.values() if plan else ()
+    vlans = {each.port_id: each.vlan for guest in guests if guest.port.trunk for each in guest.port.trunk.subports}
+    ports = [_served(guest, progress.outcome, listeners, vlans) for guest in guests]
     ports += [_skipped(each) for each in plan.skipped.values()] if plan else []
     return {
         "version": __version__,
         "pid": os.getpid(),
         "driver": progress.driver,
         "namespace": progress.namespace,
+        "has_plan": plan is not None,
         "in_sync": progress.outcome.is_complete,
         "troubles": [asdict(trouble) for trouble in progress.troubles],
         "ports": sorted(ports, key=lambda port: str(port["port_id"])),
@@ -62,7 +73,33 @@ def serve(listener: socket.socket, current: Callable[[], Progress]) -> None:
     threading.Thread(target=answer_forever, name="status", daemon=True).start()
 
 
-def _served(guest: Guest, outcome: Outcome, listeners: tuple[Listener, ...]) -> Json:
+class Saver:
+    """Keeps a copy of the report on disk, so that `status` and `trace` work while the agent is down."""
+
+    def __init__(self, directory: StateDirectory) -> None:
+        self._directory = directory
+        self._outcome = Outcome()
+        self._content: object = None
+        self._changed_at = 0.0
+        self._unsaved_since: float | None = None
+
+    def follow(self, progress: Progress, at_once: bool = False) -> None:
+        now, outcome = time.monotonic(), progress.outcome
+        if outcome is not self._outcome and (plan := outcome.plan):
+            self._outcome = outcome
+            content = plan.guests, plan.skipped, plan.listeners, outcome.ready, progress.namespace
+            if content != self._content:
+                self._changed_at, self._unsaved_since = now, self._unsaved_since or now
+            self._content = content
+        if self._unsaved_since is None or outcome.plan is None:
+            return
+        if at_once or now - self._changed_at >= _QUIET_SECONDS or now - self._unsaved_since >= _MOST_UNSAVED_SECONDS:
+            self._unsaved_since = None
+            with contextlib.suppress(HostError):
+                self._directory.write(SAVED_REPORT, json.dumps(describe(progress)).encode())
+
+
+def _served(guest: Guest, outcome: Outcome, listeners: tuple[Listener, ...], vlans: Mapping[str, int]) -> Json:
     port, way_in = guest.port, guest.port.way_in
     reason = None
     if port.port_id not in outcome.ready:
@@ -80,12 +117,23 @@ def _served(guest: Guest, outcome: Outcome, listeners: tuple[Listener, ...]) -> 
         "mac": port.mac,
         "addresses": list(port.addresses),
         "parent_port_id": port.parent_port_id,
+        "vlan": vlans.get(port.port_id),
         "subports": len(port.trunk.subports) if port.trunk else 0,
         "slots": {lease.address: slot_prefix(lease.slot, lease.address) for lease in guest.leases},
-        "attachment": asdict(guest.attachment),
-        "bridge_port" if isinstance(way_in, BridgePort) else "metadata_port": asdict(way_in),
+        "attachment": _fields(guest.attachment),
+        "flows": {
+            "cookies": [f"{lease.cookie:#x}" for lease in guest.leases],
+            "count": len(guest.flows),
+            "steering": len(guest.steering),
+        },
+        "bridge_port" if isinstance(way_in, BridgePort) else "metadata_port": _fields(way_in),
         "channels": [each.channel.name for each in listeners if each.is_open_to(port)],
     }
+
+
+def _fields(record: Attachment | BridgePort | MetadataPort) -> Json:
+    """As `asdict`, without its deep copies, which would be most of the report's cost."""
+    return {name: getattr(record, name) for name in record.__slots__}
 
 
 def _skipped(port: Skipped) -> Json:

@@ -7,12 +7,9 @@ import sys
 
 from doorstep.agent.loop import Agent, StateLostError
 from doorstep.config.loader import ConfigSource
-from doorstep.errors import HostError
 
 
 def run(source: ConfigSource, _: argparse.Namespace) -> int:
-    if os.geteuid() != 0:
-        raise HostError("the agent must run as root")
     agent = Agent(source)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("doorstep").setLevel(logging.DEBUG if agent.inputs.settings.debug else logging.INFO)

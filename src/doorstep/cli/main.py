@@ -1,39 +1,37 @@
-"""Parses the command line. Each command's module is imported only when it runs, to start quickly."""
+"""Runs one command. Its module is imported only then, so that the others start quickly."""
 
-import argparse
 import importlib
+import os
+import signal
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
-from doorstep import __version__
-from doorstep.errors import DoorstepError
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="doorstep")
-    parser.add_argument("--version", action="version", version=f"doorstep {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-
-    def add(name: str, summary: str) -> argparse.ArgumentParser:
-        command = commands.add_parser(name, help=summary, description=summary)
-        command.add_argument("--config-file", action="append", default=[], type=Path, metavar="FILE")
-        command.add_argument("--config-dir", action="append", default=[], type=Path, metavar="DIR")
-        command.set_defaults(module=name)
-        return command
-
-    add("agent", "Serve this host's guests, in the foreground.")
-    add("status", "Show what is served, and what is wrong.").add_argument("--json", action="store_true")
-    return parser
+from doorstep.cli import output, parser
+from doorstep.errors import DoorstepError, HostError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    words = sys.argv[1:] if argv is None else argv
+    if not words:
+        parser.build().print_help(sys.stderr)
+        return 2
+    arguments = parser.build().parse_args(words)
     try:
+        if arguments.needs_root and os.geteuid() != 0:
+            raise HostError("this command must run as root")
         from doorstep.config.loader import ConfigSource
 
-        source = ConfigSource(arguments.config_file, arguments.config_dir)
-        return int(importlib.import_module(f"doorstep.cli.{arguments.module}").run(source, arguments))
+        module, _, function = arguments.handler.partition(".")
+        handler = getattr(importlib.import_module(f"doorstep.cli.{module}"), function)
+        status = int(handler(ConfigSource(arguments.config_file, arguments.config_dir), arguments))
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        # The reader left, as `head` does. Python would complain when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
     except (DoorstepError, OSError) as error:
-        print(f"doorstep: {error}", file=sys.stderr)
+        output.warn(str(error))
         return 1

@@ -1,0 +1,28 @@
+"""doorstep check"""
+
+import argparse
+
+from doorstep.cli import output
+from doorstep.config.loader import DEFAULT_FILE, ConfigSource
+from doorstep.diagnosis import configuration
+
+
+def run(source: ConfigSource, _: argparse.Namespace) -> int:
+    settings, mentions = source.load_with_mentions()
+    findings = configuration.examine(settings, mentions)
+    if not source.paths():
+        output.say(f"note: no file was read, so these are the defaults; write {DEFAULT_FILE} or give --config-file")
+    for note in findings.notes:
+        output.say(f"note: {note}")
+    for error in findings.errors:
+        output.warn(error)
+    if findings.errors:
+        return 1
+    scheme = "https" if settings.nova.tls else "http"
+    nova = ", ".join(f"{scheme}://{endpoint}" for endpoint in settings.nova.endpoints)
+    output.say(f"metadata from {settings.metadata_dir or f'Nova at {nova}'}")
+    for channel in findings.channels:
+        backends = ", ".join(map(str, channel.backends))
+        output.say(f"channel {channel.name}: {channel.protocol} port {channel.port} to {backends}")
+    output.say("The configuration is valid.")
+    return 0

@@ -1,0 +1,44 @@
+"""doorstep proxy, and doorstep responder"""
+
+import argparse
+import time
+
+from doorstep.cli import output
+from doorstep.config import state
+from doorstep.config.loader import ConfigSource
+from doorstep.config.state import StateDirectory
+from doorstep.errors import InputError
+from doorstep.host import gateway
+from doorstep.host.services import HAPROXY, RESPONDER, Program, Service
+
+_POLL_SECONDS = 0.05
+
+
+def proxy(source: ConfigSource, _: argparse.Namespace) -> int:
+    return _become(source, HAPROXY, state.HAPROXY_CONFIG)
+
+
+def responder(source: ConfigSource, _: argparse.Namespace) -> int:
+    return _become(source, RESPONDER, state.RESPONDER_TABLE)
+
+
+def _become(source: ConfigSource, program: Program, file: str) -> int:
+    settings = source.load()
+    if settings.manage_services:
+        raise InputError(f"the agent starts {program.name} itself; set [doorstep] manage_services = false")
+    program.command()
+    directory = StateDirectory(settings.state_path)
+
+    def is_prepared() -> bool:
+        # After a reboot the file is there, but names a namespace that has gone.
+        namespace = gateway.Gateway(settings.state_path).namespace
+        return bool(namespace) and namespace.encode() in (directory.read(file) or b"")
+
+    if not is_prepared():
+        output.warn(f"waiting for the agent to write {directory.path / file} and make its namespace")
+        while not is_prepared():
+            time.sleep(_POLL_SECONDS)
+    service = Service(program, directory)
+    service.end_strays()
+    service.become()
+    return 0

@@ -1,0 +1,1 @@
+"""Moving a host from Neutron's metadata agent to Doorstep, and back."""

@@ -1,0 +1,1 @@
+"""Finds out whether guests are served, and why not. Nothing here changes the host."""

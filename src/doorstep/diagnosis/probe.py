@@ -1,0 +1,51 @@
+"""Asks Nova or the responder one question, over the sockets in the state folder."""
+
+import http.client
+from collections.abc import Mapping
+
+from doorstep.config import state
+from doorstep.config.state import StateDirectory
+from doorstep.model.table import GAVE_UP, GUEST_HEADER
+from doorstep.model.trouble import Trouble
+from doorstep.plan.identity import signature
+
+# No instance has this ID. Nova checks the signature first, so it answers 403 or 404.
+NOBODY = "00000000-0000-0000-0000-000000000000"
+WRONG_SECRET = Trouble(
+    "wrong_secret",
+    "Nova refuses Doorstep's signature; set metadata_proxy_shared_secret to the value in Nova's [neutron] section",
+)
+_SECONDS = 5.0
+
+
+def check_secret(directory: StateDirectory, secret: str) -> Trouble | None:
+    status = ask_nova(directory, NOBODY, "doorstep-probe", signature(secret, NOBODY))
+    if status == 403:
+        return WRONG_SECRET
+    if status is None:
+        return Trouble("nova_down", f"Nova did not answer a signed request within {_SECONDS:g} s")
+    return Trouble("nova_failing", f"Nova answers a signed request with status {status}") if status >= 500 else None
+
+
+def ask_nova(directory: StateDirectory, instance_id: str, project_id: str, signed: str) -> int | None:
+    """The status of a listing, which holds none of the instance's data. None if Nova is out of reach."""
+    identity = {"X-Instance-ID": instance_id, "X-Tenant-ID": project_id, "X-Instance-ID-Signature": signed}
+    return _ask(directory, state.NOVA_SOCKET, identity)
+
+
+def ask_responder(directory: StateDirectory, guest_key: str) -> int | None:
+    return _ask(directory, state.DOCUMENTS_SOCKET, {GUEST_HEADER: guest_key})
+
+
+def _ask(directory: StateDirectory, name: str, headers: Mapping[str, str]) -> int | None:
+    client = http.client.HTTPConnection("doorstep")
+    client.auto_open = 0
+    try:
+        client.sock = directory.connect(f"{state.JAIL}/{name}", _SECONDS)
+        client.request("GET", "/openstack", headers={"User-Agent": "doorstep-probe", **headers})
+        status = client.getresponse().status
+    except (OSError, http.client.HTTPException):
+        return None
+    finally:
+        client.close()
+    return None if status in (GAVE_UP, 502, 503, 504) else status
