@@ -80,9 +80,7 @@ class Nova:
         headers = {
             "X-Instance-ID": instance.id,
             "X-Tenant-ID": instance.project_id,
-            "X-Instance-ID-Signature": hmac.new(
-                SECRET.encode(), instance.id.encode(), hashlib.sha256
-            ).hexdigest(),
+            "X-Instance-ID-Signature": hmac.new(SECRET.encode(), instance.id.encode(), hashlib.sha256).hexdigest(),
         }
         return self._request(method, path, body, headers | ({"X-Forwarded-For": address} if address else {}))
 

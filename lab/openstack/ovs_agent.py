@@ -1,5 +1,6 @@
 """The real neutron-openvswitch-agent on a lab host, and plugging guests in as Nova does."""
 
+import re
 import signal
 
 from lab.agent import SECRET, write_ini
@@ -37,7 +38,6 @@ class OvsAgent:
         }
         host.add_bridge("br-int", "fail_mode=secure")
         if self._peer:
-            host.add_bridge("br-meta")
             self.sections["ovs"]["bridge_mappings"] = "meta:br-meta"
             self.sections["METADATA"] = {
                 "nova_metadata_host": nova.address,
@@ -45,6 +45,8 @@ class OvsAgent:
                 "metadata_proxy_shared_secret": SECRET,
             }
         self.configure(sections or {})
+        for mapping in filter(None, self.sections["ovs"].get("bridge_mappings", "").split(",")):
+            host.add_bridge(mapping.partition(":")[2])
         self._log_start = 0
         self.daemon = host.daemon(
             "ovs-agent",
@@ -69,6 +71,12 @@ class OvsAgent:
         self.daemon.wait_until(lambda: "iteration:0 completed" in self.output(), "its first pass", 240)
         if self._peer and DATAPATH == "netdev":
             self.host.run("ethtool", "-K", "tap-meta", "tx", "off")
+
+    def wait_idle(self):
+        """Until a whole pass of the agent has found nothing to do."""
+        start = len(self.output())
+        idle = re.compile(r"iteration:(\d+) started\n.*iteration:\1 completed")
+        self.daemon.wait_until(lambda: idle.search(self.output(), start), "an idle pass", 240)
 
     def has_cleaned_up(self):
         """Whether it has deleted its last run's flows, which it does at the first port event after start."""

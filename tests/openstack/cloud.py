@@ -74,7 +74,7 @@ class Cloud:
 
     def add_doorstep(self, host):
         channels_file = host.directory / "channels.toml"
-        channels_file.write_text("")
+        channels_file.write_text("[channels]\n")
         return Doorstep(host, self.nova, self.ovn, channels_file=channels_file)
 
     def channel(self, **fields):
@@ -111,7 +111,8 @@ def facts_of(host, switch_port):
 def eventually(read, expected, timeout=60):
     with contextlib.suppress(TimeoutError):
         wait_until(lambda: read() == expected, "the expected value", timeout, interval=0.05)
-    assert read() == expected
+    found = read()
+    assert found == expected, f"waited {timeout} s for {expected!r}, but have {found!r}"
 
 
 class _Echo(socketserver.BaseRequestHandler):

@@ -30,9 +30,7 @@ def ovs_cloud():
 
 @pytest.fixture(scope="module")
 def cloud_without_plugin():
-    yield from _cloud(
-        "ovs", channels=False, sections={"ml2": {"mechanism_drivers": "openvswitch,l2population"}}
-    )
+    yield from _cloud("ovs", channels=False, sections={"ml2": {"mechanism_drivers": "openvswitch,l2population"}})
 
 
 @pytest.fixture(params=["ovn", "ovs"])

@@ -15,7 +15,7 @@ from tests.openstack.cloud import OPEN, eventually, facts_of, stored
 def host(ovs_cloud):
     host = ovs_cloud.add_host(
         firewall="noop",
-        sections={"doorstep_extension": {"ready_timeout": 1}},
+        sections={"doorstep_extension": {"ready_timeout": 1}, "ovs": {"bridge_mappings": "physical:br-ex"}},
     )
     yield host
     ovs_cloud.agents[host].stop()
@@ -85,9 +85,7 @@ def test_a_gateway_is_unused_only_while_no_port_can_hold_it(tenant, attach):
     expect()
     tenant.call("PUT", interface % "remove", {"subnet_id": network["subnets"][0]})
     expect("10.0.0.1")
-    other = tenant.create(
-        "port", network_id=network["id"], allowed_address_pairs=[{"ip_address": "10.0.0.0/30"}]
-    )
+    other = tenant.create("port", network_id=network["id"], allowed_address_pairs=[{"ip_address": "10.0.0.0/30"}])
     expect()
     tenant.update("port", other["id"], allowed_address_pairs=[])
     expect("10.0.0.1")
@@ -98,15 +96,27 @@ def test_a_gateway_is_unused_only_while_no_port_can_hold_it(tenant, attach):
 def test_a_gateway_that_was_held_before_the_first_guest_is_not_unused(tenant, attach):
     network = tenant.network("10.0.0.0/24")
     tenant.create("port", network_id=network["id"], fixed_ips=[{"ip_address": "10.0.0.1"}])
-    assert attach(network)[1]().unused_gateways == ()
+    tenant.create("subnet", network_id=network["id"], cidr="10.0.1.0/24", ip_version=4)
+    _, facts = attach(network, fixed_ips=[{"ip_address": "10.0.0.5"}, {"ip_address": "10.0.1.5"}])
+    eventually(lambda: facts().unused_gateways, ("10.0.1.1",))
 
 
 def test_an_external_networks_gateway_is_never_unused(ovs_cloud, tenant, attach):
     network = tenant.network("10.0.0.0/24")
     _, facts = attach(network)
-    assert facts().unused_gateways == ("10.0.0.1",)
+    eventually(lambda: facts().unused_gateways, ("10.0.0.1",))
     ovs_cloud.admin.update("network", network["id"], **{"router:external": True})
     eventually(lambda: facts().unused_gateways, ())
+
+
+def test_a_provider_networks_gateway_is_never_unused(ovs_cloud, tenant, attach):
+    provider = {"provider:network_type": "flat", "provider:physical_network": "physical"}
+    network = ovs_cloud.admin.network("10.0.0.0/24", project_id=tenant.project_id, **provider)
+    port, facts = attach(network)
+    _, facts_on_overlay = attach(tenant.network("10.0.0.0/24"))
+    eventually(lambda: facts_on_overlay().unused_gateways, ("10.0.0.1",))
+    ovs_cloud.neutron.wait_active(port)
+    assert facts().unused_gateways == ()
 
 
 def test_neutrons_own_ports_and_ports_bound_elsewhere_have_no_facts(ovs_cloud, tenant, attach):

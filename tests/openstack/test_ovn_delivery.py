@@ -68,9 +68,7 @@ def test_a_recreated_metadata_port_gets_its_channels(ovn_cloud, published):
 
 
 def test_ports_that_a_database_sync_rebuilds_get_their_keys(ovn_cloud, published):
-    ovn_cloud.ovn.nbctl(
-        "--wait=sb", "lsp-del", published.metadata_port(), "--", "lsp-del", published.parent["id"]
-    )
+    ovn_cloud.ovn.nbctl("--wait=sb", "lsp-del", published.metadata_port(), "--", "lsp-del", published.parent["id"])
     assert published.southbound()[1:] == (None, None)
     ovn_cloud.neutron.run("neutron-ovn-db-sync-util", "--ovn-neutron_sync_mode", "repair")
     eventually(published.southbound, published.complete)
@@ -78,9 +76,7 @@ def test_ports_that_a_database_sync_rebuilds_get_their_keys(ovn_cloud, published
 
 def test_the_maintenance_worker_makes_up_for_missed_writes(ovn_cloud, published):
     # Behind the API's back, as if its worker had died just after the commit.
-    ovn_cloud.neutron.database.sql(
-        f"DELETE FROM doorstep_openings WHERE network_id = '{published.network['id']}'"
-    )
+    ovn_cloud.neutron.database.sql(f"DELETE FROM doorstep_openings WHERE network_id = '{published.network['id']}'")
     assert published.southbound() == published.complete
     worker = ovn_cloud.neutron.daemon("neutron-ovn-maintenance-worker")
     try:

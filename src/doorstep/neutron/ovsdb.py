@@ -30,9 +30,7 @@ def transact(api: Any, function: Callable[[], object]) -> Any:
 class Watch(event.RowEvent):
     """Calls `changed(row)` when a row comes or goes, or when `matters(row, old)` holds for an update."""
 
-    def __init__(
-        self, table: str, matters: Callable[[Any, Any], bool], changed: Callable[[Any], None]
-    ) -> None:
+    def __init__(self, table: str, matters: Callable[[Any, Any], bool], changed: Callable[[Any], None]) -> None:
         super().__init__((self.ROW_CREATE, self.ROW_UPDATE, self.ROW_DELETE), table, None)
         self._matters = matters
         self._changed = changed

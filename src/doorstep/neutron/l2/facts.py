@@ -32,17 +32,21 @@ class FactFinder:
     @contextmanager
     def one_pass(self, wirings: Mapping[str, Wiring]) -> Iterator[None]:
         self._wirings = wirings
-        self._parents = {
-            port_id: parent_id for parent_id, wiring in wirings.items() for port_id, _ in wiring.subports
-        }
+        self._parents = {port_id: parent_id for parent_id, wiring in wirings.items() for port_id, _ in wiring.subports}
         self._trunks = {parent_id: known for parent_id, known in self._trunks.items() if parent_id in wirings}
         self._read_before = self._read_now
         self._read_now = set()
         yield
         self._read_before = set()
 
+    def unused_gateways(self, port_id: str) -> tuple[str, ...] | None:
+        """None if they are not known yet."""
+        port = self._get(resources.PORT, port_id)
+        network = self._get(resources.NETWORK, port.network_id) if port else None
+        return self._gateways.unused(network, port) if network else ()
+
     def facts(self, port_id: str) -> PortFacts | None:
-        """All but the channels. None for a port that is no guest of this host."""
+        """All but the channels and the gateways. None for a port that is no guest of this host."""
         port = self._get(resources.PORT, port_id)
         if port is None or port.device_owner.startswith(constants.DEVICE_OWNER_NETWORK_PREFIX):
             return None
@@ -62,7 +66,6 @@ class FactFinder:
             device_id=port.device_id,
             admin_state_up=port.admin_state_up,
             mtu=network.mtu if network else None,
-            unused_gateways=self._gateways.unused(network, port) if network else (),
             trunk_id=trunk.id if trunk else None,
             subports=tuple(self._subport(subport) for subport in subports),
             parent_port_id=parent_id,

@@ -10,7 +10,7 @@ a port that takes a gateway counts at once, and anything else that matters asks 
 import threading
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import netaddr
 from neutron.api.rpc.callbacks import events, resources
@@ -19,22 +19,37 @@ from neutron.api.rpc.handlers import resources_rpc
 from neutron_lib import constants
 from neutron_lib import context as neutron_context
 
+from doorstep.neutron.worker import Worker
+
 _ISOLATED_TYPES = (constants.TYPE_VXLAN, constants.TYPE_GENEVE, constants.TYPE_GRE, constants.TYPE_LOCAL)
+
+
+class _Doubt(NamedTuple):
+    network_id: str
+    # Otherwise the ports are fetched only if the subnets' gateways turn out to have changed.
+    about_ports: bool
 
 
 @dataclass
 class _Survey:
+    network_id: str
     # By subnet ID.
-    gateways: dict[str, netaddr.IPAddress] = field(default_factory=dict)
+    gateways: dict[str, netaddr.IPAddress]
     # By port ID, the gateways that it holds.
     holders: dict[str, set[netaddr.IPAddress]] = field(default_factory=dict)
-    is_in_doubt: bool = False
 
     def held_by(self, port: Any) -> set[netaddr.IPAddress]:
         claims = [fixed.ip_address for fixed in port.fixed_ips]
         claims += [pair.ip_address for pair in port.allowed_address_pairs or ()]
         ranges = [netaddr.IPNetwork(str(claim)) for claim in claims]
         return {gateway for gateway in self.gateways.values() if any(gateway in each for each in ranges)}
+
+    def add_claims(self, port: Any) -> bool:
+        """Whether any is new. Pushes can overtake each other, so only a new survey frees an address."""
+        new = self.held_by(port) - self.holders.get(port.id, set())
+        if new:
+            self.holders.setdefault(port.id, set()).update(new)
+        return bool(new)
 
     def unheld(self) -> set[netaddr.IPAddress]:
         return set(self.gateways.values()).difference(*self.holders.values())
@@ -44,22 +59,28 @@ class Gateways:
     def __init__(self, changed: Callable[[], None]) -> None:
         self._changed = changed
         self._lock = threading.Lock()
-        self._surveys: dict[str, _Survey] = {}
+        # By network ID. None until the network's first survey is done.
+        self._surveys: dict[str, _Survey | None] = {}
+        # The survey under way. It hears pushes too, so that none is missed while Neutron answers.
+        self._draft: _Survey | None = None
+        self._doubts: Worker[_Doubt] = Worker("find out which gateways are in use", self._settle)
 
     def start(self) -> None:
         # Not the cache's events: it is silent when only a network's external flag changes.
         for kind in (resources.PORT, resources.SUBNET, resources.NETWORK):
             registry.register(self._pushed, kind)
 
-    def unused(self, network: Any, port: Any) -> tuple[str, ...]:
-        """The unused IPv4 gateways of the port's own subnets."""
+    def unused(self, network: Any, port: Any) -> tuple[str, ...] | None:
+        """The unused IPv4 gateways of the port's own subnets, or None if that is not known yet."""
         segments = network.segments or ()
         if not segments or any(segment.network_type not in _ISOLATED_TYPES for segment in segments):
             return ()
-        survey = self._surveys.get(network.id)
-        if survey is None or survey.is_in_doubt:
-            survey = self._survey(network.id)
         with self._lock:
+            if network.id not in self._surveys:
+                self._doubts.add(_Doubt(network.id, about_ports=True))
+            survey = self._surveys.setdefault(network.id, None)
+            if survey is None:
+                return None
             own = {survey.gateways.get(fixed.subnet_id) for fixed in port.fixed_ips}
             return tuple(str(gateway) for gateway in sorted(survey.unheld() & own))
 
@@ -69,59 +90,61 @@ class Gateways:
 
     def doubt_all(self) -> None:
         with self._lock:
-            for survey in self._surveys.values():
-                survey.is_in_doubt = True
+            self._doubts.add(*(_Doubt(network_id, about_ports=True) for network_id in self._surveys))
 
-    def _survey(self, network_id: str) -> _Survey:
-        survey = _Survey()
-        # Listed first, so that no push is missed while Neutron answers.
+    def _settle(self, doubts: set[_Doubt]) -> None:
         with self._lock:
-            self._surveys[network_id] = survey
-        try:
+            network_ids = {doubt.network_id for doubt in doubts} & self._surveys.keys()
+        for network_id in network_ids:
             subnets = _pull(resources.SUBNET, network_id=network_id, ip_version=constants.IP_VERSION_4)
-            survey.gateways = {s.id: s.gateway_ip for s in subnets if s.gateway_ip and not s.external}
-            # Most gateways are routers', which spares fetching all of the network's ports.
-            for narrowed in ({"device_owner": list(constants.ROUTER_INTERFACE_OWNERS)}, {}):
-                with self._lock:
-                    if not survey.unheld():
-                        break
-                ports = _pull(resources.PORT, network_id=network_id, **narrowed)
-                with self._lock:
-                    for port in ports:
-                        if held := survey.held_by(port):
-                            survey.holders.setdefault(port.id, set()).update(held)
-        except Exception:
-            survey.is_in_doubt = True
-            raise
-        return survey
+            gateways = {each.id: each.gateway_ip for each in subnets if each.gateway_ip and not each.external}
+            known = self._surveys.get(network_id)
+            if known is None or known.gateways != gateways or _Doubt(network_id, True) in doubts:
+                self._find_holders(_Survey(network_id, gateways))
+                self._changed()
+
+    def _find_holders(self, draft: _Survey) -> None:
+        with self._lock:
+            self._draft = draft
+        # Most gateways are routers', which spares fetching all of the network's ports.
+        for narrowed in ({"device_owner": list(constants.ROUTER_INTERFACE_OWNERS)}, {}):
+            with self._lock:
+                if not draft.unheld():
+                    break
+            ports = _pull(resources.PORT, network_id=draft.network_id, **narrowed)
+            with self._lock:
+                for port in ports:
+                    draft.add_claims(port)
+        with self._lock:
+            self._draft = None
+            if draft.network_id in self._surveys:
+                self._surveys[draft.network_id] = draft
 
     def _pushed(self, _context: Any, kind: str, pushed: list[Any], event: str) -> None:
         with self._lock:
-            changes = [self._note(kind, each, event == events.DELETED) for each in pushed]
-        if any(changes):
-            self._changed()
+            for resource in pushed:
+                if event == events.DELETED:
+                    self._note_deletion(resource.id)
+                elif kind == resources.PORT:
+                    self._note_port(resource)
+                else:
+                    network_id = resource.id if kind == resources.NETWORK else resource.network_id
+                    if network_id in self._surveys:
+                        self._doubts.add(_Doubt(network_id, about_ports=False))
 
-    def _note(self, kind: str, resource: Any, is_deleted: bool) -> bool:
-        """Whether the push changes anything. A deleted resource comes with its ID alone."""
-        if is_deleted:
-            affected = (
-                s for s in self._surveys.values() if resource.id in s.holders or resource.id in s.gateways
-            )
-            survey = next(affected, None)
-        else:
-            survey = self._surveys.get(resource.id if kind == resources.NETWORK else resource.network_id)
-        if survey is None:
-            return False
-        if kind == resources.PORT and not is_deleted:
-            before, now = survey.holders.get(resource.id, set()), survey.held_by(resource)
-            if now == before:
-                return False
-            survey.holders[resource.id] = before | now
-            if now > before:
-                return True
-        # Pushes can overtake each other, so only a survey may free an address.
-        survey.is_in_doubt = True
-        return True
+    def _note_port(self, port: Any) -> None:
+        for survey in (self._surveys.get(port.network_id), self._draft):
+            if survey and survey.network_id == port.network_id:
+                if survey.add_claims(port):
+                    self._changed()
+                if port.id in survey.holders and survey.holders[port.id] != survey.held_by(port):
+                    self._doubts.add(_Doubt(port.network_id, about_ports=True))
+
+    def _note_deletion(self, resource_id: str) -> None:
+        # A deleted resource comes with its ID alone.
+        for survey in (*self._surveys.values(), self._draft):
+            if survey and (resource_id in survey.holders or resource_id in survey.gateways):
+                self._doubts.add(_Doubt(survey.network_id, about_ports=True))
 
 
 def _pull(kind: str, **filters: object) -> list[Any]:

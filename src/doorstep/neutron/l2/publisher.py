@@ -5,17 +5,24 @@ has, and so does all that Neutron has not been heard on since the agent started.
 """
 
 import dataclasses
+import functools
 import uuid
 from typing import Any
 
+import oslo_messaging
+
 from doorstep.errors import InputError
 from doorstep.model import records
+from doorstep.model.records import PortFacts
 from doorstep.neutron.l2.facts import FactFinder
 from doorstep.neutron.l2.feed import ChannelFeed, Channels
 from doorstep.neutron.l2.gateways import Gateways
 from doorstep.neutron.l2.hold import Hold
-from doorstep.neutron.l2.switch import Plug, Switch
+from doorstep.neutron.l2.switch import Switch
 from doorstep.neutron.worker import Worker
+
+# A pass meets mostly the same records as the one before.
+_REMEMBERED_RECORDS = 2048
 
 
 class Publisher:
@@ -25,7 +32,7 @@ class Publisher:
         self._passes: Worker[None] = Worker("write the ports' facts", lambda _: self._publish())
         self._gateways = Gateways(self.refresh)
         self._finder = FactFinder(cache, self._gateways)
-        self._feed = ChannelFeed(self.refresh, self._reconnected)
+        self._feed = ChannelFeed(self.refresh, self._gateways.doubt_all)
 
     def start(self) -> None:
         self._switch.watch(self.refresh)
@@ -41,10 +48,6 @@ class Publisher:
         if self._finder.depends_on(payload.resource_id):
             self.refresh()
 
-    def _reconnected(self) -> None:
-        self._gateways.doubt_all()
-        self.refresh()
-
     def _publish(self) -> None:
         self._hold.begin_pass()
         contents = self._switch.read()
@@ -52,45 +55,63 @@ class Publisher:
         edits: dict[uuid.UUID, str | None] = {}
         unready: set[str] = set()
         network_ids: set[str] = set()
-        failure: Exception | None = None
+        failures: list[Exception] = []
         with self._finder.one_pass(contents.trunks):
             for plug in contents.plugs:
-                stored = _stored_facts(plug)
+                stored = _stored_facts(plug.facts)
                 if stored and stored.origin != "neutron":
                     continue
-                try:
-                    facts = self._finder.facts(plug.port_id)
-                except Exception as error:
-                    failure, facts = error, stored
-                    unready.add(plug.port_id)
-                encoded = records.encode_facts(_with_channels(facts, stored, channels)) if facts else None
+                facts, is_final = self._facts(plug.port_id, stored, failures)
+                if facts:
+                    network_ids.add(facts.network_id)
+                    facts = _with_channels(facts, stored, channels)
+                    is_final &= channels is None or facts.network_id in channels.open
+                encoded = _encode(facts) if facts else None
                 if encoded != plug.facts:
                     edits[plug.row] = encoded
-                if facts and encoded:
-                    network_ids.add(facts.network_id)
-                    lacks_channels = channels and facts.network_id not in channels.open
-                    if lacks_channels or plug.receipt != records.receipt(encoded):
-                        unready.add(plug.port_id)
+                if not is_final or (encoded and plug.receipt != records.receipt(encoded)):
+                    unready.add(plug.port_id)
         self._feed.follow(network_ids, has_served=contents.channels is not None)
         self._gateways.keep_only(network_ids)
         definitions = channels.record if channels and channels.record != contents.channels else None
         if edits or definitions:
             self._switch.write(edits, definitions)
         self._hold.end_pass(unready, {plug.receipt for plug in contents.plugs if plug.receipt})
-        if failure:
-            raise failure
+        if failures:
+            raise failures[0]
+
+    def _facts(
+        self, port_id: str, stored: PortFacts | None, failures: list[Exception]
+    ) -> tuple[PortFacts | None, bool]:
+        """The port's facts apart from its channels, and whether all of them are known."""
+        # Where Neutron has not answered for one port, waiting again for each other only delays the write.
+        if failures and isinstance(failures[-1], oslo_messaging.MessagingTimeout):
+            return stored, False
+        try:
+            facts = self._finder.facts(port_id)
+            if facts is None:
+                return None, True
+            gateways = self._finder.unused_gateways(port_id)
+        except Exception as error:
+            failures.append(error)
+            return stored, False
+        if gateways is None:
+            return dataclasses.replace(facts, unused_gateways=stored.unused_gateways if stored else ()), False
+        return dataclasses.replace(facts, unused_gateways=gateways), True
 
 
-def _stored_facts(plug: Plug) -> records.PortFacts | None:
+_encode = functools.lru_cache(_REMEMBERED_RECORDS)(records.encode_facts)
+
+
+@functools.lru_cache(_REMEMBERED_RECORDS)
+def _stored_facts(encoded: str | None) -> PortFacts | None:
     try:
-        return records.decode_facts(plug.facts) if plug.facts else None
+        return records.decode_facts(encoded) if encoded else None
     except InputError:
         return None
 
 
-def _with_channels(
-    facts: records.PortFacts, stored: records.PortFacts | None, channels: Channels | None
-) -> records.PortFacts:
+def _with_channels(facts: PortFacts, stored: PortFacts | None, channels: Channels | None) -> PortFacts:
     if channels and facts.network_id in channels.open:
         return dataclasses.replace(facts, channels=channels.open[facts.network_id])
     if stored and stored.network_id == facts.network_id:

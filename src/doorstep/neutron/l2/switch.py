@@ -84,14 +84,10 @@ class Switch:
             if bridge.name == self._name:
                 for port, port_id in ports:
                     ids = port.external_ids
-                    plugs.append(
-                        Plug(port.uuid, port_id, ids.get(records.FACTS_KEY), ids.get(records.READY_KEY))
-                    )
+                    plugs.append(Plug(port.uuid, port_id, ids.get(records.FACTS_KEY), ids.get(records.READY_KEY)))
                 continue
             subports = frozenset(
-                (port_id, tuple(port.tag))
-                for port, port_id in ports
-                if port.name.startswith(_SUBPORT_ON_TRUNK_BRIDGE)
+                (port_id, tuple(port.tag)) for port, port_id in ports if port.name.startswith(_SUBPORT_ON_TRUNK_BRIDGE)
             )
             for port, port_id in ports:
                 if port.name.startswith(_PARENT_ON_TRUNK_BRIDGE):

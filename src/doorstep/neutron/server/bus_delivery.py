@@ -59,6 +59,4 @@ class BusDelivery:
         if "server_started" in methods:
             hosts.cast(context, "server_started")
         if "networks_changed" in methods:
-            hosts.cast(
-                context, "networks_changed", ids=[network_id for _, network_id in notices if network_id]
-            )
+            hosts.cast(context, "networks_changed", ids=[network_id for _, network_id in notices if network_id])

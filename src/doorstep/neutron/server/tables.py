@@ -12,9 +12,7 @@ class Offer(model_base.BASEV2):
 
     __tablename__ = "doorstep_offers"
 
-    channel_id = sa.Column(
-        sa.String(36), sa.ForeignKey("doorstep_channels.id", ondelete="CASCADE"), primary_key=True
-    )
+    channel_id = sa.Column(sa.String(36), sa.ForeignKey("doorstep_channels.id", ondelete="CASCADE"), primary_key=True)
     target_project = sa.Column(sa.String(255), primary_key=True)
 
 

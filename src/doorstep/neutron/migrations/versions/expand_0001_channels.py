@@ -38,9 +38,7 @@ def upgrade() -> None:
     )
     op.create_table(
         "doorstep_openings",
-        sa.Column(
-            "network_id", sa.String(36), sa.ForeignKey("networks.id", ondelete="CASCADE"), primary_key=True
-        ),
+        sa.Column("network_id", sa.String(36), sa.ForeignKey("networks.id", ondelete="CASCADE"), primary_key=True),
         sa.Column("channel_id", sa.String(36), sa.ForeignKey("doorstep_channels.id"), primary_key=True),
         mysql_engine="InnoDB",
     )
