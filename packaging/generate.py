@@ -1,0 +1,48 @@
+"""Writes the sample configuration and the manual's reference from the options. Run `./run generate`."""
+
+from pathlib import Path
+
+from doorstep.cli.sample_config import default_of, sample
+from doorstep.config.options import OPTIONS
+from doorstep.diagnosis.configuration import NO_EFFECT
+
+ROOT = Path(__file__).resolve().parent.parent
+INTRODUCTION = """\
+# Configuration
+
+<!-- Generated from src/doorstep/config/options.py by `./run generate`. -->
+
+Doorstep reads `/etc/doorstep/doorstep.conf`, or else the files of `--config-file` and then the `*.conf` files
+of `--config-dir`. Later files win. A stock `metadata_agent.ini` or `neutron_ovn_metadata_agent.ini` works
+unchanged. `doorstep sample-config` prints a file with every option, and `doorstep check` validates yours.
+
+The agent applies an edit within a second, and keeps the last good options if the edit is wrong. These need a
+restart of the agent, which fails no request: `state_path`, `debug`, `driver`, `ovs_rundir`, `manage_services`,
+`user`, `metrics_listen`, `monitor_all`, `report_liveness`, and all of `[ovs]` and `[ovn]`. Before you change
+`state_path`, run `doorstep cleanup` with the old one. In a value, write `$$` for a dollar sign.
+"""
+
+
+def reference():
+    lines = [INTRODUCTION]
+    for section, options in OPTIONS.items():
+        lines += [f"## [{section}]", "", "| Option | Default | Meaning |", "|---|---|---|"]
+        for option in options:
+            default = f"`{default_of(option)}`" if default_of(option) else ""
+            lines.append(f"| `{option.name}` | {default} | {option.help} |")
+        lines.append("")
+    lines += ["## Stock options that have no effect", "", "| Options | Why |", "|---|---|"]
+    for why in dict.fromkeys(NO_EFFECT.values()):
+        names = ", ".join(f"`{name}`" for name, reason in NO_EFFECT.items() if reason == why)
+        lines.append(f"| {names} | {why[0].upper()}{why[1:]} |")
+    return "\n".join(lines) + "\n"
+
+
+def files():
+    return {ROOT / "docs/configuration.md": reference(), ROOT / "packaging/doorstep.conf.sample": sample()}
+
+
+if __name__ == "__main__":
+    for path, content in files().items():
+        path.write_text(content)
+        print(f"wrote {path.relative_to(ROOT)}")

@@ -1,0 +1,67 @@
+groups:
+  - name: doorstep
+    rules:
+      - alert: DoorstepAgentDown
+        expr: up{job="doorstep"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "Doorstep's agent on {{ $labels.instance }} is down, so new guests get no metadata."
+
+      - alert: DoorstepAgentStuck
+        expr: doorstep_loop_age_seconds > 60
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "Doorstep's agent on {{ $labels.instance }} follows no changes."
+
+      - alert: DoorstepNotServing
+        expr: >-
+          doorstep_trouble{code=~"attachment_missing|flows|flows_missing|gateway|haproxy|identity_missing|nova_down|nova_failing|ovsdb_away|responder|southbound_away|starting|switch|switch_down|wrong_secret"}
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "Guests on {{ $labels.instance }} may get no metadata: {{ $labels.code }}."
+
+      - alert: DoorstepUnhealthy
+        expr: doorstep_healthy == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Doorstep on {{ $labels.instance }} is not healthy. Run doorstep status there."
+
+      - alert: DoorstepBackendDown
+        expr: doorstep_backend_up == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot reach {{ $labels.backend }}, a backend of {{ $labels.channel }}."
+
+      - alert: DoorstepMetadataErrors
+        expr: >-
+          sum without (status) (rate(doorstep_requests_total{port="80", status="5xx"}[5m]))
+          / sum without (status) (rate(doorstep_requests_total{port="80"}[5m])) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "More than 5% of metadata requests on {{ $labels.instance }} fail."
+
+      - alert: DoorstepSlowPorts
+        expr: histogram_quantile(0.9, rate(doorstep_port_ready_seconds_bucket[30m])) > 5
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "New ports on {{ $labels.instance }} wait more than 5 s for Doorstep."
+
+      - alert: DoorstepProcessRestarting
+        expr: increase(doorstep_process_starts_total[15m]) > 3
+        labels: {severity: warning}
+        annotations:
+          summary: "Doorstep's {{ $labels.process }} on {{ $labels.instance }} keeps restarting."
+
+      - alert: DoorstepGuestThrottled
+        expr: rate(doorstep_throttled_requests_total{action="refused"}[5m]) > 0
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: "A guest on {{ $labels.instance }} keeps exceeding its limits. The access log names it."
