@@ -45,8 +45,8 @@ class Doorstep:
             self.sections.setdefault(section, {}).update(values)
         write_ini(self.config_file, self.sections)
 
-    def start(self, wait=True):
-        self.agent = self.host.daemon("doorstep", COMMAND, "agent", "--config-file", self.config_file)
+    def start(self, wait=True, env=None):
+        self.agent = self.host.daemon("doorstep", COMMAND, "agent", "--config-file", self.config_file, env=env)
         if wait:
             self.agent.wait_until(lambda: self.status().get("in_sync"), "Doorstep to be in sync")
 

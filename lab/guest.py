@@ -1,5 +1,6 @@
 """A guest: a network namespace with one interface, whose other end is a host's tap."""
 
+import contextlib
 import http.client
 import socket
 from dataclasses import dataclass
@@ -63,11 +64,12 @@ class Guest:
             raise
         return connection
 
-    def http(self, port=80, family=4, timeout=10.0, source=None):
+    def http(self, port=80, family=4, timeout=10.0, source=None, connect_timeout=None):
         """One HTTP connection, which never silently opens another."""
         client = http.client.HTTPConnection(METADATA[family], port)
         client.auto_open = 0
-        client.sock = self.connect(port, family, timeout=timeout, source=source)
+        client.sock = self.connect(port, family, timeout=connect_timeout or timeout, source=source)
+        client.sock.settimeout(timeout)
         return client
 
     def request(self, path, method="GET", body=None, headers=None, **options):
@@ -91,6 +93,16 @@ class Guest:
             return answer if answer and answer.status == 200 else None
 
         return wait_until(served, f"an answer to {path} in {self.namespace}", within)
+
+    @contextlib.contextmanager
+    def impatient(self):
+        """Repeat an unanswered ARP request or solicitation after 10 ms, not after a second."""
+        keys = ("ipv4__neigh__eth0__retrans_time_ms", "ipv6__neigh__eth0__retrans_time_ms")
+        sysctl(self.namespace, **dict.fromkeys(keys, 10))
+        try:
+            yield
+        finally:
+            sysctl(self.namespace, **dict.fromkeys(keys, 1000))
 
     def destroy(self):
         self.host.lab.remove_namespace(self.namespace)

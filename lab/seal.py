@@ -48,6 +48,8 @@ def _furnish() -> None:
         sys.exit("the seal has a network device that leads out of it")
     (SCRATCH / "tmp").mkdir(parents=True)
     (SCRATCH / "tmp").chmod(0o1777)
+    # The responder, which is not root, reads what the lab writes.
+    os.umask(0o022)
     os.environ["TMPDIR"] = str(SCRATCH / "tmp")
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         del os.environ[name]

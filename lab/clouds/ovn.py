@@ -48,6 +48,10 @@ class OvnCloud(Cloud):
     def save(self, port):
         self.ovn.nbctl(*self.port_words(port))
 
+    def save_all(self, ports):
+        for start in range(0, len(ports), 500):
+            self.ovn.nbctl(*(word for port in ports[start : start + 500] for word in self.port_words(port)))
+
     def port_words(self, port):
         switch = f"neutron-{port.network.id}"
         ids = {
@@ -60,8 +64,8 @@ class OvnCloud(Cloud):
         nesting = (port.parent.id, port.vlan) if port.parent else ()
         return [
             *("--", "--may-exist", "lsp-add", switch, port.id, *nesting),
-            *("--", "lsp-set-addresses", port.id, " ".join([port.mac, *port.addresses])),
-            *("--", "set", "Logical_Switch_Port", port.id, *_setting("external_ids", ids)),
+            *("--", "set", "Logical_Switch_Port", port.id, f'addresses="{" ".join([port.mac, *port.addresses])}"'),
+            *_setting("external_ids", ids),
         ]
 
     def delete(self, port):

@@ -4,11 +4,12 @@ import json
 
 from doorstep.model import records
 from doorstep.model.records import PortFacts, SubportFacts
+from doorstep.ovsdb.database import Database, edit_map
 from lab.clouds.base import Cloud
 from lab.host import Host
 
 
-def _facts_setting(port):
+def _facts(port):
     subports = tuple(
         SubportFacts(each.id, each.vlan, each.mac, each.network.id, tuple(each.cidrs), each.network.mtu)
         for each in port.subports
@@ -26,7 +27,7 @@ def _facts_setting(port):
         subports=subports,
         parent_port_id=port.parent.id if port.parent else None,
     )
-    return f'external_ids:"{records.FACTS_KEY}"={json.dumps(records.encode_facts(facts))}'
+    return records.encode_facts(facts)
 
 
 class OvsCloud(Cloud):
@@ -50,12 +51,22 @@ class OvsCloud(Cloud):
 
     def save(self, port):
         if port.guest:
-            port.guest.host.vsctl("--no-wait", "set", "Port", port.guest.tap, _facts_setting(port))
+            # A large trunk's facts would not fit a command line.
+            client = Database("Open_vSwitch", [port.guest.host.ovsdb], {"Open_vSwitch": ["next_cfg"]})
+            client.block_until(lambda: client.connected, 60)
+            where = [["name", "==", port.guest.tap]]
+            client.transact([edit_map("Port", where, "external_ids", {records.FACTS_KEY: _facts(port)})], 60)
+            client.close()
+
+    def save_all(self, ports):
+        for port in ports:
+            self.save(port)
 
     def plug_words(self, port, tap, vouched=True):
         self._plugged.add(port)
         vlan = f"tag={self._vlans[port.network.id]}"
-        return [*super().plug_words(port, tap, vouched), "--", "set", "Port", tap, vlan, _facts_setting(port)]
+        facts = f'external_ids:"{records.FACTS_KEY}"={json.dumps(_facts(port))}'
+        return [*super().plug_words(port, tap, vouched), "--", "set", "Port", tap, vlan, facts]
 
     def delete(self, port):
         self._plugged.discard(port)

@@ -16,7 +16,7 @@ class StockAgent:
     Run one at a time in a seal: each removes every ovnmeta-* namespace that it does not need itself.
     """
 
-    def __init__(self, host, nova, ovn, workers=0, program="neutron-ovn-agent"):
+    def __init__(self, host, nova, ovn, workers=0, program="neutron-ovn-agent", wait=True):
         self.host = host
         self.directory = host.lab.folder(f"{host.name}/stock-agent")
         self.config_file = self.directory / "agent.ini"
@@ -38,6 +38,8 @@ class StockAgent:
             "stock-agent", NEUTRON.program(program), "--config-file", self.config_file, env=NEUTRON.env
         )
         host.lab.on_close(self.stop)
+        if not wait:
+            return
 
         def is_registered():
             return PROGRAMS[program] in ovn.sbctl("get", "Chassis_Private", host.chassis, "external_ids")

@@ -63,7 +63,7 @@ class Inputs:
         self._file.follow(self.settings.channels_file)
         if api_record != self._api[0]:
             self._read_api(api_record)
-        chosen_from = self.settings, self._file.channels, self._file.refusal, self._api, self._config_trouble
+        chosen_from = self.settings, self._file.digest, self._file.refusal, self._api, self._config_trouble
         changed = chosen_from != self._chosen_from
         if changed:
             self._chosen_from = chosen_from
@@ -135,7 +135,7 @@ class Inputs:
         listeners = self._listeners(troubles)
         nova_servers = servers_of(self._nova_endpoints(), self._addresses)
         self.troubles = troubles
-        return Offer(self.settings, nova_servers, self._nova_credentials, listeners)
+        return Offer(self.settings, nova_servers, self._nova_credentials, listeners, self._file.digest)
 
     def _listeners(self, troubles: list[Trouble]) -> tuple[Listener, ...]:
         earlier, self._credentials = self._credentials, {}

@@ -55,6 +55,7 @@ def describe(progress: Progress) -> Json:
         "troubles": [asdict(trouble) for trouble in progress.troubles],
         "ports": sorted(ports, key=lambda port: str(port["port_id"])),
         "channels": [_channel(listener) for listener in listeners],
+        "channels_file_sha256": plan.channels_digest if plan else None,
     }
 
 

@@ -58,7 +58,8 @@ class FlowTable:
         if installed is None:
             self._bundle([f"delete {self._scope}", *(f"add {flow}" for flows in groups.values() for flow in flows)])
         else:
-            self._bundle(self._difference(installed, groups))
+            gone, come = flow_changes(installed, groups)
+            self._bundle([*(f"delete_strict table=0,{flow.match}" for flow in gone), *(f"add {flow}" for flow in come)])
         self._installed = groups
 
     def is_intact(self) -> bool:
@@ -107,14 +108,6 @@ class FlowTable:
         except OSError as error:
             raise HostError(f"ovs-vswitchd does not answer at {self._socket}: {error.strerror}") from None
 
-    def _difference(self, installed: Groups, groups: Groups) -> list[str]:
-        old = {flow for owner, flows in installed.items() if groups.get(owner) is not flows for flow in flows}
-        new = {flow for owner, flows in groups.items() if installed.get(owner) is not flows for flow in flows}
-        return [
-            *(f"delete_strict table=0,{flow.match}" for flow in old - new),
-            *(f"add {flow}" for flow in new - old),
-        ]
-
     def _bundle(self, lines: Sequence[str]) -> None:
         if lines:
             self._generation = (self._generation + 1) % 2**32
@@ -123,3 +116,10 @@ class FlowTable:
     def _ofctl(self, *arguments: str, lines: Sequence[str] = ()) -> str:
         # Without --no-names it would first fetch the name of every port.
         return commands.run(["ovs-ofctl", "-O", "OpenFlow13", "--no-names", "--timeout=20", *arguments], lines)
+
+
+def flow_changes(before: Groups, after: Groups) -> tuple[set[Flow], set[Flow]]:
+    """The flows to delete, and then to add."""
+    old = {flow for owner, flows in before.items() if after.get(owner) is not flows for flow in flows}
+    new = {flow for owner, flows in after.items() if before.get(owner) is not flows for flow in flows}
+    return old - new, new - old

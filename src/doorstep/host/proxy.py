@@ -58,7 +58,7 @@ class Proxy:
 
     def set_maps(self, maps: Mapping[str, Groups]) -> None:
         """With HAProxy stopped, only the files change. With the disk full, only the workers do."""
-        edits = {name: _difference(self._maps[name], groups) for name, groups in maps.items()}
+        edits = {name: map_changes(self._maps[name], groups) for name, groups in maps.items()}
         self._maps = dict(maps)
         for name, (old, new) in edits.items():
             self._write_map(name, old, new)
@@ -162,10 +162,10 @@ class Proxy:
     def _start(self) -> None:
         if not self._manage:
             raise HostError("HAProxy is not running; start `doorstep proxy`")
-        LOG.info("starting HAProxy")
         self.service.start()
         self._synced = set()
         workers = self._processes().workers
+        self.service.confirm()
         if self.files_are_current:
             self._synced = set(workers)
         else:
@@ -200,7 +200,7 @@ class Proxy:
             time.sleep(0.005)
 
 
-def _difference(before: Groups, after: Groups) -> tuple[dict[str, str], dict[str, str]]:
+def map_changes(before: Groups, after: Groups) -> tuple[dict[str, str], dict[str, str]]:
     """The entries that differ, as they were and as they will be."""
     old = {pair for owner, group in before.items() if after.get(owner) is not group for pair in group.items()}
     new = {pair for owner, group in after.items() if before.get(owner) is not group for pair in group.items()}

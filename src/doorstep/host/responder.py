@@ -72,7 +72,7 @@ class Responder:
 
     def set_table(self, table: Table) -> None:
         """Raises HostError unless the running responder has the table. One that is starting reads the file."""
-        update = _difference(self._table, table)
+        update = table_changes(self._table, table)
         self._table = table
         line = _line(update) if update else b""
         self._save(line)
@@ -108,10 +108,10 @@ class Responder:
         if not self.service.is_running():
             if not self._manage:
                 raise HostError("the responder is not running; start `doorstep responder`")
-            LOG.info("starting the responder")
             self.service.start()
         self._connection = self._directory.connect(state.RESPONDER_SOCKET, _ANSWER_SECONDS)
         version = ask(self._connection, self._whole()).get("version")
+        self.service.confirm()
         if version != __version__ and self._manage and not self._upgraded:
             # HAProxy holds and repeats the requests that this interrupts.
             LOG.info("replacing the responder of version %s", version)
@@ -130,7 +130,7 @@ def _line(update: Mapping[str, object]) -> bytes:
     return json.dumps(update, separators=(",", ":")).encode() + b"\n"
 
 
-def _difference(before: Table, after: Table) -> dict[str, object]:
+def table_changes(before: Table, after: Table) -> dict[str, object]:
     update: dict[str, object] = {}
     for name, new in after.items():
         old = before.get(name, {})

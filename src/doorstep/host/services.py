@@ -1,9 +1,9 @@
 """Starts and stops HAProxy and the responder, which outlive the agent that started them."""
 
 import contextlib
+import logging
 import os
 import pwd
-import re
 import resource
 import select
 import signal
@@ -21,7 +21,10 @@ from doorstep.config.state import StateDirectory
 from doorstep.errors import HostError, InputError
 from doorstep.host import commands
 
+LOG = logging.getLogger(__name__)
 _MOST_DESCRIPTORS = 262144
+_MARK = "DOORSTEP_SERVICE"
+_MOST_RESTART_SECONDS = 5.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +69,9 @@ class Service:
     def __init__(self, program: Program, directory: StateDirectory) -> None:
         self.program, self._directory = program, directory
         self._child: subprocess.Popen[bytes] | None = None
+        self._mark = f"{program.name} {directory.path}"
+        self._failed_starts = 0
+        self._started_at = 0.0
         self.starts = 0
 
     def is_running(self) -> bool:
@@ -73,10 +79,20 @@ class Service:
             self._child.poll()
         return self._directory.is_running(self.program.name)
 
+    def confirm(self) -> None:
+        """It has answered, so its next death is not a failure to start."""
+        self._failed_starts = 0
+
     def start(self) -> None:
+        """Does nothing if it is running. One that keeps failing is tried ever less often."""
+        if time.monotonic() < self._started_at + min(self._failed_starts**2 / 10, _MOST_RESTART_SECONDS):
+            return
         lock = self._directory.lock(self.program.name)
         if lock is None:
             return
+        LOG.info("starting %s", self.program.name)
+        self._started_at = time.monotonic()
+        self._failed_starts += 1
         self.end_strays()
         environment = {key: value for key, value in os.environ.items() if key != "NOTIFY_SOCKET"}
         try:
@@ -84,7 +100,7 @@ class Service:
                 self._child = subprocess.Popen(
                     self.program.command(),
                     cwd=self._directory.path,
-                    env=environment,
+                    env={**environment, _MARK: self._mark},
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
@@ -100,7 +116,7 @@ class Service:
         os.set_inheritable(self._directory.claim(self.program.name), True)
         os.chdir(self._directory.path)
         command = self.program.command()
-        os.execv(command[0], command)
+        os.execve(command[0], command, {**os.environ, _MARK: self._mark})
 
     def last_words(self) -> str:
         log = self._directory.read(f"{self.program.name}.log") or b""
@@ -128,18 +144,13 @@ class Service:
             time.sleep(0.01)
 
     def end_strays(self) -> None:
-        """End a copy whose lock and socket were deleted under it. It would serve from a stale table."""
-        home = re.compile(re.escape(str(self._directory.path.resolve())) + rf"(/{state.JAIL})?( \(deleted\))?")
+        """End a copy whose lock was deleted or moved with the state folder. It would serve stale tables."""
+        mark = os.fsencode(f"{_MARK}={self._mark}")
         for process in Path("/proc").glob("[0-9]*"):
-            with contextlib.suppress(OSError):
-                if home.fullmatch(os.readlink(process / "cwd")) and self._has_lost_lock(process):
-                    with open(os.pidfd_open(int(process.name)), "rb", buffering=0) as handle:
-                        signal.pidfd_send_signal(handle.fileno(), signal.SIGKILL)
-                        select.select([handle], [], [], 1)
-
-    def _has_lost_lock(self, process: Path) -> bool:
-        lost = f"/{self.program.name}.lock (deleted)"
-        return any(os.path.realpath(each).endswith(lost) for each in (process / "fd").iterdir())
+            with contextlib.suppress(OSError), open(os.pidfd_open(int(process.name)), "rb", buffering=0) as handle:
+                if mark in (process / "environ").read_bytes().split(b"\0"):
+                    signal.pidfd_send_signal(handle.fileno(), signal.SIGKILL)
+                    select.select([handle], [], [], 1)
 
     def _open_log(self) -> int:
         path = self._directory.path / f"{self.program.name}.log"

@@ -31,6 +31,7 @@ class Offer:
     nova_servers: tuple[tuple[Endpoint, Endpoint], ...]
     nova_credentials: Credentials
     listeners: tuple[Listener, ...]
+    channels_digest: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +39,7 @@ class Plan:
     guests: Mapping[str, Guest]
     skipped: Mapping[str, Skipped]
     listeners: tuple[Listener, ...]
+    channels_digest: str | None
     # Claim to slot.
     slots: Mapping[int, int]
     # Outer end to inner end.
@@ -95,6 +97,7 @@ class Planner:
             guests=planned.guests,
             skipped=planned.skipped,
             listeners=offer.listeners,
+            channels_digest=offer.channels_digest,
             slots=planned.slots,
             veths={each.outer: each.inner for each in planned.attachments.values() if not each.is_patch},
             plugs=wiring.plugs_for(planned.attachments.values()),

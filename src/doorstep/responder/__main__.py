@@ -115,7 +115,7 @@ async def _serve(known: Table, opened: _Opened) -> None:
                     LOG.info("exiting, to be started with new settings")
                     stopping.set()
                     return
-                answer = {"version": __version__, "waiting": routes.waiting.total(), "udp": relay.counters()}
+                answer = {"version": __version__, "waiting": len(routes.places), "udp": relay.counters()}
                 writer.write(json.dumps(answer).encode() + b"\n")
 
     for listener, handler in ((opened.documents, routes.answer), (opened.hold, nova.hold)):

@@ -1,11 +1,9 @@
 """/doorstep/v1/, and the way in for every request that HAProxy sends the responder."""
 
-import asyncio
 import hashlib
 import json
 import re
 import time
-from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
@@ -15,6 +13,7 @@ from doorstep.model import table
 from doorstep.model.table import GUEST_HEADER, HOLD_SECONDS, MAX_WAIT_SECONDS, Json
 from doorstep.responder.answers import gave_up, plain
 from doorstep.responder.metadata import Metadata
+from doorstep.responder.places import Places
 from doorstep.responder.table import Table
 
 DEFAULT_WAIT_SECONDS = 60
@@ -29,7 +28,7 @@ class Routes:
     def __init__(self, known: Table, metadata: Metadata) -> None:
         self._table, self._metadata = known, metadata
         self._tool = (Path(__file__).parent.parent / "guest" / "tool.py").read_bytes()
-        self.waiting: Counter[str] = Counter()
+        self.places = Places(known)
         # By machine, since a trunk's document can be a megabyte, and many may be waiting for it.
         self._rendered: dict[str, tuple[Json, _Tagged]] = {}
         known.observers.append(self._forget_old_documents)
@@ -74,16 +73,12 @@ class Routes:
         if document and wait == "true":
             known = query.get("last_etag", document[1]).strip().removeprefix("W/").strip('"')
             deadline = time.monotonic() + min(float(seconds or DEFAULT_WAIT_SECONDS), MAX_WAIT_SECONDS)
-            if known == document[1] and not await self._take_place(key):
-                return plain(429, "Too many waiting requests.", Retry_After="1")
-            try:
-                self.waiting[key] += 1
-                while (document := current()) and document[1] == known and time.monotonic() < deadline:
-                    await self._table.change_in([key, *topics], deadline - time.monotonic())
-            finally:
-                self.waiting[key] -= 1
-                if not self.waiting[key]:
-                    del self.waiting[key]
+            if known == document[1]:
+                async with self.places.take(key) as place:
+                    while (document := current()) and document[1] == known and time.monotonic() < deadline:
+                        if not self.places.holds(key, place):
+                            return plain(429, "A newer waiting request took this one's place.", Retry_After="1")
+                        await self._table.change_in([key, place, *topics], deadline - time.monotonic())
         if document is None:
             return gave_up()
         body, tag = document
@@ -91,12 +86,6 @@ class Routes:
         if headers["ETag"] in request.headers.get("If-None-Match", ""):
             return web.Response(status=304, headers=headers)
         return web.Response(body=body, content_type="application/json", headers=headers)
-
-    async def _take_place(self, key: str) -> bool:
-        limit = self._table.settings["long_polls"]
-        if limit and self.waiting[key] >= limit:
-            await asyncio.sleep(1)
-        return not limit or self.waiting[key] < limit
 
     def _trunks(self, guest: Json) -> _Tagged:
         machine = guest["machine"]

@@ -51,12 +51,15 @@ class Table:
                         section[key] = value
                     topics.add(key if name in (table.GUESTS, table.TRUNKS) else name)
         for topic in topics:
-            for future in self._waiting.get(topic, ()):
-                if not future.done():
-                    future.set_result(None)
+            self.wake(topic)
         if topics:
             for observer in self.observers:
                 observer()
+
+    def wake(self, topic: str) -> None:
+        for future in self._waiting.get(topic, ()):
+            if not future.done():
+                future.set_result(None)
 
     async def change_in(self, topics: Iterable[str], timeout: float) -> None:
         """A topic is a guest's key, a machine, or the name of any other section."""

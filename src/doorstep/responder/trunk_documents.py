@@ -7,6 +7,7 @@ One link that cloud-init cannot use makes it drop its whole network configuratio
 that cannot be described in full is left out of network_data.json.
 """
 
+import functools
 import ipaddress
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -144,15 +145,21 @@ def _vlan_link(link_id: str, parent: Record, subport: Record) -> dict[str, Any]:
 def _static_networks(link_id: str, subport: Record, taken: set[str]) -> Iterator[dict[str, Any]]:
     """Static and without routes: DHCP on a subport would compete for the default and metadata routes."""
     for number, cidr in enumerate(subport["cidrs"] or ()):
-        address = ipaddress.ip_interface(cidr)
-        if address.version == 4 and address.network.prefixlen == 32:
+        address, _, prefix = cidr.partition("/")
+        version = 6 if ":" in address else 4
+        if (version, prefix) == (4, "32"):
             continue  # Nova's schema has no such netmask.
         yield {
             "id": _claim(f"{link_id}-{number}", taken),
-            "type": f"ipv{address.version}",
+            "type": f"ipv{version}",
             "link": link_id,
             "network_id": subport["network_id"] or "",
-            "ip_address": str(address.ip),
-            "netmask": str(address.netmask),
+            "ip_address": address,
+            "netmask": _netmask(version, int(prefix)),
             "routes": [],
         }
+
+
+@functools.cache
+def _netmask(version: int, prefix: int) -> str:
+    return str(ipaddress.ip_network(("0.0.0.0" if version == 4 else "::", prefix)).netmask)

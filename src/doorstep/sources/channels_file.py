@@ -1,6 +1,7 @@
 """Follows `channels_file`, and keeps its last good content in force."""
 
 import contextlib
+import hashlib
 import logging
 from pathlib import Path
 
@@ -28,18 +29,21 @@ class ChannelsFile:
         self.channels: tuple[Channel, ...] = ()
         # Why the file as it now stands is not in force.
         self.refusal: str | None = None
+        # The SHA-256 of the content in force, which a deployment tool can wait for.
+        self.digest: str | None = None
         self._directory = directory
         self._watch = files.FileWatch()
         self._unsaved: bytes | None = None
         self._starting = True
         with contextlib.suppress(InputError):
-            self.channels = load(directory.path / state.LAST_GOOD_CHANNELS)[1]
+            data, self.channels = load(directory.path / state.LAST_GOOD_CHANNELS)
+            self.digest = hashlib.sha256(data).hexdigest()
 
     def follow(self, path: Path | None) -> None:
         if path is None:
             if self.channels:
                 self._unsaved = b"[channels]\n"
-            self.channels, self.refusal = (), None
+            self.channels, self.refusal, self.digest = (), None, None
             self._watch.forget()
         elif self._starting and files.is_being_written(path):
             return
@@ -58,7 +62,7 @@ class ChannelsFile:
             harmless = isinstance(error, EmptyFileError) and not self.channels
             self.refusal = None if harmless else f"{error} (the last good channels stay in force)"
             return
-        self.refusal = None
+        self.refusal, self.digest = None, hashlib.sha256(self._unsaved).hexdigest()
         if channels != self.channels:
             self.channels = channels
             LOG.info("%s: %d channels", path, len(channels))

@@ -53,6 +53,8 @@ def proxy_config(
                 "tune.bufsize 65536",
                 "tune.maxrewrite 16384",
                 "tune.ssl.cachesize 0",
+                # Else HAProxy loads every CA of the system, for a client that is never used.
+                "httpclient.ssl.verify none",
                 "spread-checks 20",
                 "set-var proc.delayed int(0)",
                 "set-var proc.refused int(0)",

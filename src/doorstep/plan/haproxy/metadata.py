@@ -19,7 +19,7 @@ from doorstep.plan.identity import NO_INSTANCE, WITH_TRUNKS, Field
 MAX_BODY_BYTES = 32768
 _ALLOWED_HEADERS = "accept|content-length|content-type|if-none-match|transfer-encoding|user-agent"
 _PAUSE_MS = 250
-_RETRIES = 2 * int(HOLD_SECONDS * 1000 + 1000) // _PAUSE_MS
+_RETRIES = 2 * int(HOLD_SECONDS * 1000 + 1000) // _PAUSE_MS + 1
 _CONNECT_SECONDS = 2
 
 _TEXT = "content-type text/plain"
@@ -47,12 +47,14 @@ def metadata_sections(
         section("backend responder", [f"timeout server {settings.timeouts.server + 20}s", *to_responder]),
         section(
             "backend waiting",
-            [f"timeout server {MAX_WAIT_SECONDS + 20}s", "option abortonclose", *to_responder],
+            [f"timeout server {MAX_WAIT_SECONDS + 20}s", *to_responder],
         ),
         section(
             "listen pause",
             [
                 f"bind unix@{state.JAIL}/{state.PAUSE_SOCKET} {owner}",
+                # After a failure on a reused connection, HAProxy would close on the guest with no answer.
+                "option httpclose",
                 f"timeout tarpit {_PAUSE_MS}ms",
                 "http-request tarpit deny_status 503",
             ],

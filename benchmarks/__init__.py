@@ -1,0 +1,1 @@
+"""Measures Doorstep, beside Neutron's own agents where there is one. See docs/benchmarks.md."""

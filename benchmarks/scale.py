@@ -1,0 +1,127 @@
+"""How Doorstep's cost grows with the host's own ports, and with a trunk's."""
+
+import selectors
+import statistics
+import time
+
+from benchmarks import tools
+from benchmarks.tools import Client, InstantUpstream, Plugger, Table, first_answers, interface_of, ms, prepare, say
+from doorstep.host.responder import counters
+from lab.clouds.base import Network, Port
+from lab.deployment import Deployment
+from lab.site import Lab
+from lab.system import wait_until
+from lab.usage import cpu_seconds, descriptors, pss_mib
+
+TRUNKS = "/doorstep/v1/trunks"
+PLUGS = 10
+
+
+def populate(site, plugger, networks, ports):
+    """Ports with an IPv4 and an IPv6 address, and no guest."""
+    made = [Network(("10.0.0.0/16", "fd00::/64"), 1442) for _ in range(networks)]
+    site.cloud.ovn.nbctl(*(word for network in made for word in site.cloud.network_words(network)))
+    idle = [Port(made[number % networks], made[number % networks].allocate()) for number in range(ports)]
+    site.cloud.save_all(idle)
+    plugger.plug([interface_of(port) for port in idle])
+    wait_until(lambda: sum(port["ready"] for port in site.report()["ports"]) >= ports, "all ports", 300, 0.5)
+    site.cloud.ovn.nbctl("--wait=hv", "sync")
+    return made
+
+
+def idle_cpu(pids, seconds=10):
+    before = cpu_seconds(pids)
+    time.sleep(seconds)
+    return (cpu_seconds(pids) - before) / seconds
+
+
+def restart_seconds(site):
+    site.doorstep.stop()
+    started = time.monotonic()
+    site.doorstep.start(wait=False)
+
+    def in_sync():
+        try:
+            return site.report()["in_sync"]
+        except OSError:
+            return False
+
+    wait_until(in_sync, "the agent", 60)
+    return time.monotonic() - started
+
+
+def _local(networks, ports):
+    say(f"{ports} ports on {networks} networks")
+    with Lab() as lab:
+        site = Deployment(lab, "ovn", InstantUpstream(lab))
+        plugger = Plugger(site.host)
+        made = populate(site, plugger, networks, ports)
+        new = [prepare(site.cloud, site.cloud.port(made[number])) for number in range(PLUGS)]
+        site.cloud.ovn.nbctl("--wait=hv", "sync")
+        tools.settle(tools.machine_cpu, 5)
+        pids, theirs = site.pids(), [site.host.vswitchd.pid, site.host.controller.pid]
+        before, waits = (cpu_seconds(pids), cpu_seconds(theirs)), []
+        for port in new:
+            waits.append(first_answers([port.guest], lambda port=port: plugger.plug([interface_of(port)]), 0.005))
+            time.sleep(0.3)
+        own, others = (cpu_seconds(pids) - before[0]) / PLUGS, (cpu_seconds(theirs) - before[1]) / PLUGS
+        held = f"{pss_mib(pids):.0f} MiB", descriptors(pids), f"{idle_cpu(pids):.1%}"
+        return ms(statistics.median(waits)), ms(own), ms(others), *held, ms(restart_seconds(site))
+
+
+def run(_):
+    table = Table(("Measure", "100 ports, 20 networks", "1,000 ports, 200 networks"))
+    labels = ("One more port: plug to first answer", "One more port: Doorstep's CPU time")
+    labels += ("One more port: CPU time of ovs-vswitchd and ovn-controller", "Memory (PSS)", "Open descriptors")
+    labels += ("CPU when idle, of one core", "Agent restart to in sync")
+    for row in zip(labels, _local(20, 100), _local(200, 1000), strict=True):
+        table.add(*row)
+    return table
+
+
+def _trunk(subports, waiters):
+    """The clock starts when a second client of the Southbound database sees the new subport."""
+    say(f"{subports} subports, {waiters} waiting")
+    with Lab() as lab:
+        site = Deployment(lab, "ovn", InstantUpstream(lab), long_polls_per_port=0, **tools.UNLIMITED)
+        parent, network = site.boot(), site.cloud.network("10.64.0.0/16")
+        nics = [
+            parent,
+            *(site.boot(parent.network, instance_id=parent.instance_id) for _ in range(min(9, waiters - 1))),
+        ]
+        nested = [
+            Port(network, network.allocate(), parent=parent, vlan=n + 1, instance_id="") for n in range(subports + 5)
+        ]
+        site.cloud.save_all(nested[:subports])
+        wait_until(
+            lambda: parent.guest.request(TRUNKS).text.count("segmentation_id") == subports, "the subports", 120, 0.2
+        )
+        names = {"Port_Binding": [["logical_port", "==", port.id] for port in nested[subports:]]}
+        watcher = Client(lab, "OVN_Southbound", site.cloud.ovn.sb, {"Port_Binding": ["logical_port"]}, names).database
+        waits = []
+        for number, subport in enumerate(nested[subports:], 1):
+            waiting = selectors.DefaultSelector()
+            for index in range(waiters):
+                connection = nics[index % len(nics)].guest.connect()
+                connection.sendall(f"GET {TRUNKS}?wait_for_change=true HTTP/1.0\r\n\r\n".encode())
+                waiting.register(connection, selectors.EVENT_READ)
+            wait_until(lambda: counters(site.state)["waiting"] == waiters, "the waiters")
+            site.cloud.ovn.nbctl("--wait=hv", "sync")
+            tools.settle(tools.machine_cpu, 3)
+            memory = pss_mib(site.pids())
+            site.cloud.save(subport)
+            watcher.block_until(lambda number=number: len(watcher.rows["Port_Binding"]) == number, 60)
+            started = time.monotonic()
+            while waiting.get_map():
+                for key, _ in waiting.select(30):
+                    if not key.fileobj.recv(2**20):
+                        waiting.unregister(key.fileobj).fileobj.close()
+            waits.append(time.monotonic() - started)
+        return ms(statistics.median(waits)), f"{memory:.0f} MiB"
+
+
+def run_trunks(_):
+    table = Table(("Subports", "Waiting requests", "Database change to the last whole answer", "Memory (PSS)"))
+    for subports, waiters in ((100, 1), (1000, 1), (2, 100), (2, 1000)):
+        table.add(f"{subports:,}", f"{waiters:,}", *_trunk(subports, waiters))
+    return table

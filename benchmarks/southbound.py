@@ -1,0 +1,141 @@
+"""What other hosts' ports cost Doorstep, and what Doorstep costs the Southbound server."""
+
+import contextlib
+import json
+import selectors
+import socket
+import threading
+import time
+
+from benchmarks.scale import populate, restart_seconds
+from benchmarks.tools import Client, InstantUpstream, Plugger, Table, ms, say
+from doorstep.ovsdb.database import as_map
+from doorstep.sources.ovn.bindings import COLUMNS
+from lab.clouds.base import PROJECT, new_id, new_mac
+from lab.deployment import Deployment
+from lab.site import Lab
+from lab.usage import cpu_seconds, pss_mib
+
+AGENTS, PORTS_EACH, CHANGES = 100, 50, 500
+_PER_DATAPATH = 1000
+
+
+def _add_remote_ports(client, count):
+    """Straight into the database, with ovn-northd stopped. Returns (name, UUID) of each."""
+    ports = [(new_id(), new_id()) for _ in range(count)]
+    for start in range(0, count, _PER_DATAPATH):
+        datapath = {"tunnel_key": 100_000 + start}
+        operations = [{"op": "insert", "table": "Datapath_Binding", "uuid-name": "net", "row": datapath}]
+        for key, (name, row_uuid) in enumerate(ports[start : start + _PER_DATAPATH], 1):
+            ids = {"neutron:device_id": new_id(), "neutron:project_id": PROJECT, "neutron:cidrs": "10.0.0.5/16"}
+            row = {"logical_port": name, "datapath": ["named-uuid", "net"], "tunnel_key": key}
+            row |= {"mac": f"{new_mac()} 10.0.0.5", "external_ids": as_map(ids)}
+            operations.append({"op": "insert", "table": "Port_Binding", "uuid": row_uuid, "row": row})
+        client.transact(operations)
+    return ports
+
+
+def _churn(client, ports, pause=0.0):
+    """Change ports one transaction at a time."""
+    for _, row_uuid in ports[:CHANGES]:
+        where = [["_uuid", "==", ["uuid", row_uuid]]]
+        client.transact([{"op": "update", "table": "Port_Binding", "where": where, "row": {"mac": new_mac()}}])
+        time.sleep(pause)
+
+
+@contextlib.contextmanager
+def _simulated_agents(remote, conditions):
+    """Clients that monitor as the agent does, and discard what they get. Yields their sockets."""
+    readable, stopping, sockets = selectors.DefaultSelector(), threading.Event(), []
+    for where in conditions:
+        connection = socket.socket(socket.AF_UNIX)
+        connection.connect(remote.removeprefix("unix:"))
+        # The first copy of the table is left out: it is sent once, and would take gigabytes here.
+        request = {"Port_Binding": [{"columns": COLUMNS, "where": where, "select": {"initial": False}}]}
+        connection.sendall(
+            json.dumps({"id": 0, "method": "monitor_cond", "params": ["OVN_Southbound", 0, request]}).encode()
+        )
+        connection.recv(4096)
+        readable.register(connection, selectors.EVENT_READ)
+        sockets.append(connection)
+
+    def discard():
+        while not stopping.is_set():
+            for key, _ in readable.select(0.05):
+                key.fileobj.recv(2**20)
+
+    thread = threading.Thread(target=discard)
+    thread.start()
+    try:
+        yield sockets
+    finally:
+        stopping.set()
+        thread.join()
+        for connection in sockets:
+            connection.close()
+
+
+def _clauses(names):
+    return [[column, "==", name] for name in names for column in ("logical_port", "parent_port")]
+
+
+def _server_cost(ovn, client, ports):
+    server = [ovn.sb_server.pid]
+
+    def cost(work, count):
+        before = cpu_seconds(server)
+        work()
+        client.transact([{"op": "comment", "comment": "all that came before is done"}])
+        return (cpu_seconds(server) - before) / count
+
+    names = [[name for name, _ in ports[n * PORTS_EACH : (n + 1) * PORTS_EACH]] for n in range(AGENTS)]
+    figures = [cost(lambda: _churn(client, ports), CHANGES)]
+    with _simulated_agents(ovn.sb, [[True]] * AGENTS):
+        figures.append(cost(lambda: _churn(client, ports), CHANGES))
+    with _simulated_agents(ovn.sb, map(_clauses, names)) as sockets:
+        figures.append(cost(lambda: _churn(client, ports), CHANGES))
+
+        def change_conditions():
+            for connection, own in zip(sockets[:20], names, strict=False):
+                change = {"Port_Binding": [{"where": _clauses([*own, new_id()])}]}
+                connection.sendall(
+                    json.dumps({"id": 1, "method": "monitor_cond_change", "params": [0, 1, change]}).encode()
+                )
+                client.transact([{"op": "comment", "comment": "one at a time"}])
+
+        figures.append(cost(change_conditions, 20))
+    where = [["datapath", "==", ["uuid", new_id()]], ["type", "==", "localport"]]
+    select = {"op": "select", "table": "Port_Binding", "where": where, "columns": ["logical_port"]}
+    figures.append(cost(lambda: [client.transact([select]) for _ in range(50)], 50))
+    return [f"{figure * 1000:.2f} ms" for figure in figures]
+
+
+def _measure(count):
+    say(f"{count} ports on other hosts")
+    with Lab() as lab:
+        site = Deployment(lab, "ovn", InstantUpstream(lab))
+        ovn = site.cloud.ovn
+        populate(site, Plugger(site.host), 20, 100)
+        ovn.northd.stop()
+        site.host.controller.stop()
+        client = Client(lab, "OVN_Southbound", ovn.sb, {"SB_Global": ["nb_cfg"]})
+        ports = _add_remote_ports(client, count)
+        start = restart_seconds(site)
+        pids = site.pids()
+        before, started = cpu_seconds(pids), time.monotonic()
+        _churn(client, ports, pause=0.02)
+        busy = (cpu_seconds(pids) - before) / (time.monotonic() - started)
+        own = f"{pss_mib(pids):.0f} MiB", ms(start), f"{busy:.1%}"
+        site.doorstep.stop()
+        return *own, *_server_cost(ovn, client, ports)
+
+
+def run(_):
+    table = Table(("Measure", "5,000 remote ports", "50,000 remote ports"))
+    labels = ("Doorstep: memory (PSS)", "Doorstep: agent restart to in sync", "Doorstep: CPU while remote ports change")
+    labels += ("Server CPU for one port change, no agents", f"The same, {AGENTS} agents with `monitor_all`")
+    labels += (f"The same, {AGENTS} agents with conditions", "Server CPU for one change of an agent's condition")
+    labels += ("Server CPU for one search for a metadata port",)
+    for row in zip(labels, _measure(5000), _measure(50_000), strict=True):
+        table.add(*row)
+    return table

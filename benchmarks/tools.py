@@ -1,0 +1,182 @@
+"""What the suites share. Both sides of a comparison go through the same code here."""
+
+import contextlib
+import re
+import selectors
+import socket
+import sys
+import time
+from dataclasses import dataclass, field
+
+from doorstep.ovsdb.database import Database, as_map
+from lab.guest import METADATA
+from lab.system import inside, ip, wait_until
+from lab.traffic import META_DATA
+
+REQUEST = f"GET {META_DATA} HTTP/1.1\r\nHost: {METADATA[4]}\r\nConnection: close\r\n\r\n".encode()
+UNLIMITED = {"requests_per_second": 0, "connections_per_port": 0}
+
+
+@dataclass
+class Table:
+    header: tuple
+    rows: list = field(default_factory=list)
+
+    def add(self, *cells):
+        self.rows.append(cells)
+        say("  " + " | ".join(map(str, cells)))
+
+    def markdown(self):
+        lines = [self.header, ["---"] * len(self.header), *self.rows]
+        return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
+
+
+def say(message):
+    print(time.strftime("%H:%M:%S"), message, file=sys.stderr, flush=True)
+
+
+def ms(seconds):
+    return f"{seconds * 1000:,.0f} ms" if seconds >= 0.01 else f"{seconds * 1000:.1f} ms"
+
+
+def seconds_until(condition, what, interval=0.005):
+    started = time.monotonic()
+    wait_until(condition, what, 120, interval)
+    return time.monotonic() - started
+
+
+def settle(daemons_cpu, most=30):
+    """Wait until the processes that `daemons_cpu` sums have been nearly idle for a moment."""
+    deadline = time.monotonic() + most
+    while time.monotonic() < deadline:
+        before = daemons_cpu()
+        time.sleep(0.25)
+        if daemons_cpu() - before <= 0.06:
+            return
+
+
+def machine_cpu():
+    with open("/proc/stat") as file:
+        user, nice, system = map(int, file.readline().split()[1:4])
+    return (user + nice + system) / 100
+
+
+class InstantUpstream:
+    """An HAProxy that answers every request itself."""
+
+    def __init__(self, lab):
+        self.address, self.port = lab.address, lab.free_port()
+        config = lab.directory / f"upstream{self.port}.cfg"
+        config.write_text(
+            "global\n nbthread 1\n maxconn 4000\n"
+            f"frontend all\n mode http\n timeout client 60s\n bind {self.address}:{self.port}\n"
+            ' http-request return status 200 content-type application/json lf-string "{\\"uuid\\": '
+            '\\"%[req.hdr(x-instance-id)]\\", \\"meta\\": {}}"\n'
+        )
+        lab.daemon(config.stem, "haproxy", "-f", config).wait_until(lambda: lab.is_listening(self.port), "the upstream")
+
+
+class Client:
+    """A standing OVSDB connection, so that a timing holds no start-up of ovs-vsctl."""
+
+    def __init__(self, lab, name, remote, columns, conditions=None):
+        self.database = Database(name, [remote], columns, conditions)
+        self.database.block_until(lambda: self.database.connected, 60)
+        lab.on_close(self.database.close)
+
+    def transact(self, operations):
+        self.database.transact(operations, 300)
+
+
+class Plugger(Client):
+    def __init__(self, host):
+        super().__init__(host.lab, "Open_vSwitch", host.ovsdb, {"Open_vSwitch": ["ovs_version"]})
+
+    def plug(self, interfaces):
+        """`interfaces` are Interface rows. They all go on br-int in one transaction."""
+        operations = []
+        for number, row in enumerate(interfaces):
+            port = {"name": row["name"], "interfaces": ["named-uuid", f"i{number}"]}
+            adding = [["ports", "insert", ["named-uuid", f"p{number}"]]]
+            operations += [
+                {"op": "insert", "table": "Interface", "uuid-name": f"i{number}", "row": row},
+                {"op": "insert", "table": "Port", "uuid-name": f"p{number}", "row": port},
+                {"op": "mutate", "table": "Bridge", "where": [["name", "==", "br-int"]], "mutations": adding},
+            ]
+        self.transact(operations)
+
+
+def interface_of(port):
+    """A port with no guest gets a patch port that leads nowhere, which the userspace switch need not poll."""
+    ids = as_map({"iface-id": port.id, "attached-mac": port.mac, "vm-uuid": port.instance_id})
+    if port.guest:
+        return {"name": port.guest.tap, "external_ids": ids}
+    return {"name": f"idle{port.id[:8]}", "external_ids": ids, "type": "patch", "options": as_map({"peer": port.id})}
+
+
+def prepare(cloud, port):
+    """Give a port a guest that is up but not plugged. It knows its next hop, so no ARP retry is timed."""
+    port.guest = cloud.guest_for(port)
+    network = port.network
+    ip(f"neighbour replace {network.next_hop} lladdr {network.metadata_mac} dev eth0", namespace=port.guest.namespace)
+    return port
+
+
+def first_answers(guests, start, interval, most_seconds=180):
+    """Call `start`, and return the seconds until every guest has had a 200.
+
+    Each guest opens a new connection every `interval`, since TCP itself would retry only after a second.
+    """
+    waiting, attempts = set(guests), selectors.DefaultSelector()
+
+    def drop(connection):
+        attempts.unregister(connection)
+        connection.close()
+
+    started = due = time.monotonic()
+    start()
+    while waiting:
+        now = time.monotonic()
+        if now - started > most_seconds:
+            raise TimeoutError(f"{len(waiting)} guests had no answer")
+        if now >= due:
+            due = now + interval
+            for key in list(attempts.get_map().values()):
+                if key.events == selectors.EVENT_WRITE and now - key.data[1] > max(0.1, 4 * interval):
+                    drop(key.fileobj)
+            for guest in waiting:
+                with inside(guest.namespace):
+                    connection = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+                connection.connect_ex((METADATA[4], 80))
+                attempts.register(connection, selectors.EVENT_WRITE, (guest, now))
+        for key, events in attempts.select(max(0, due - time.monotonic())):
+            with contextlib.suppress(OSError):
+                if events & selectors.EVENT_WRITE:
+                    key.fileobj.send(REQUEST)
+                    attempts.modify(key.fileobj, selectors.EVENT_READ, key.data)
+                    continue
+                if key.fileobj.recv(4096)[9:12] == b"200":
+                    waiting.discard(key.data[0])
+            drop(key.fileobj)
+    elapsed = time.monotonic() - started
+    for key in list(attempts.get_map().values()):
+        drop(key.fileobj)
+    attempts.close()
+    return elapsed
+
+
+def requests_a_second(guest, connections, seconds=3, keep_alive=True):
+    """Counts only 2xx answers, and every answer here is 200 or an error."""
+    closing = () if keep_alive else ("-H", "Connection: close")
+    output = guest.run(
+        "wrk", "-t1", f"-c{connections}", f"-d{seconds}s", *closing, f"http://{METADATA[4]}{META_DATA}"
+    ).stdout
+    total, took = re.search(r"(\d+) requests in ([\d.]+)s", output).groups()
+    failed = re.search(r"Non-2xx or 3xx responses: (\d+)", output)
+    return (int(total) - int(failed[1] if failed else 0)) / float(took)
+
+
+def best_rate(guest, concurrencies, **options):
+    """The best rate, measured again at the concurrency that gave it."""
+    best = max(concurrencies, key=lambda count: requests_a_second(guest, count, 1, **options))
+    return requests_a_second(guest, best, **options), best

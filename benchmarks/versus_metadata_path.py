@@ -1,0 +1,69 @@
+"""Doorstep beside the metadata_path extension, under the real neutron-openvswitch-agent."""
+
+import statistics
+
+from benchmarks import tools
+from benchmarks.tools import InstantUpstream, Table, first_answers, ms, say
+from lab.agent import Doorstep
+from lab.clouds.base import PROJECT, new_id
+from lab.guest import Guest
+from lab.host import Host
+from lab.openstack.neutron import Neutron
+from lab.openstack.ovs_agent import OvsAgent, plug
+from lab.site import Lab
+from lab.traffic import Poller
+
+CHURN, BATCH = 100, 20
+
+
+def _measure(lab, neutron, extension):
+    host, nova, tenant = Host(lab), InstantUpstream(lab), neutron.client(PROJECT)
+    agent = OvsAgent(host, neutron, (extension,), "noop", nova, {"agent": {"polling_interval": 1}})
+    if extension == "doorstep":
+        Doorstep(host, nova, **tools.UNLIMITED)
+    network = tenant.network("10.0.0.0/24")
+
+    def bound():
+        return neutron.bind(tenant.create("port", network_id=network["id"]), host, new_id())
+
+    say(f"{extension}: plugging")
+    waits = []
+    for _ in range(8):
+        port = bound()
+        guest = Guest(host, port["mac_address"], tenant.cidrs(port))
+        # Both are plugged at the same point of the agent's polling loop.
+        agent.wait_idle()
+        with guest.impatient():
+            waits.append(first_answers([guest], lambda guest=guest, port=port: plug(guest, port), 0.01))
+    agent.wait_idle()
+    rate, _ = tools.best_rate(guest, (16, 64, 128))
+    say(f"{extension}: {CHURN} ports come and go")
+    others = [bound() for _ in range(CHURN)]
+    with Poller(guest, port["device_id"], pause=0.01) as poller:
+        for start in range(0, CHURN, BATCH):
+            batch, words = others[start : start + BATCH], []
+            for each in batch:
+                ids = f"external_ids:iface-id={each['id']}", f'external_ids:attached-mac="{each["mac_address"]}"'
+                name = f"tap{each['id'][:11]}"
+                words += ["--", "add-port", "br-int", name, "--", "set", "Interface", name, "type=internal", *ids]
+            host.vsctl(*words)
+            for each in batch:
+                neutron.wait_active(each)
+            host.vsctl(*(word for each in batch for word in ("--", "del-port", f"tap{each['id'][:11]}")))
+            agent.wait_idle()
+    agent.stop()
+    host.vswitchd.stop()
+    failed = len(poller.failures) + len(poller.wrong)
+    # The first plug warms the agent.
+    return ms(statistics.median(waits[1:])), f"{rate:,.0f}", f"{failed:,} of {poller.requests:,}"
+
+
+def run(_):
+    table = Table(("Measure", "`metadata_path`", "Doorstep"))
+    with Lab() as lab:
+        neutron = Neutron(lab)
+        theirs, ours = (_measure(lab, neutron, extension) for extension in ("metadata_path", "doorstep"))
+    labels = "Plug to first answer", "Requests a second", f"Requests failed while {CHURN} ports come and go"
+    for row in zip(labels, theirs, ours, strict=True):
+        table.add(*row)
+    return table

@@ -1,0 +1,88 @@
+"""Two guests with one address, each served its own metadata; a channel; a trunk; and a shell."""
+
+import argparse
+import contextlib
+import os
+import subprocess
+import sys
+
+from lab.clouds import OvnCloud
+from lab.deployment import channels_toml
+from lab.site import Lab
+from lab.system import inside, wait_until
+from lab.upstream import Upstream
+
+URL = "http://169.254.169.254"
+TOOLS = os.path.dirname(sys.executable)
+
+
+def heading(text):
+    print(f"\n\033[1m{text}\033[0m" if sys.stdout.isatty() else f"\n{text}", flush=True)
+
+
+def show(name, port, command):
+    done = port.guest.run("sh", "-c", command, env={"PATH": f"{TOOLS}:{os.environ['PATH']}"}, check=False)
+    print(f"{name}$ {command}\n{(done.stdout + done.stderr).rstrip()}", flush=True)
+
+
+def add_instance(folder, port, name):
+    (folder / port.instance_id).mkdir()
+    (folder / port.instance_id / "instance.toml").write_text(f'hostname = "{name}"\n')
+    (folder / port.instance_id / "user_data").write_text(f"#cloud-config\nfinal_message: I am {name}\n")
+
+
+def shell(name, port):
+    heading(f"A shell inside {name}. Try: curl {URL}/openstack/latest/meta_data.json    Leave with: exit")
+    environment = {**os.environ, "PS1": f"{name}$ ", "PATH": f"{TOOLS}:{os.environ['PATH']}"}
+    with inside(port.guest.namespace):
+        subprocess.run(["bash", "--norc", "-i"], env=environment, check=False)
+
+
+def demo(lab, offer_shell):
+    heading("Starting OVN, a hypervisor and Doorstep, sealed off from this machine")
+    cloud, instances, channels_file = OvnCloud(lab), lab.folder("instances"), lab.directory / "channels.toml"
+    red, blue = (cloud.port(cloud.network("10.0.0.0/24")) for _ in range(2))
+    for name, port in (("red", red), ("blue", blue)):
+        add_instance(instances, port, name)
+    licences = Upstream(lab)
+    licences.script = lambda received: (200, {}, f"licensed to {''.join(received.header('X-Instance'))}".encode())
+    licence = {"protocol": "http", "port": 8080, "backends": [f"{licences.address}:{licences.port}"]}
+    licence |= {"networks": [red.network.id], "headers": {"X-Instance": "{instance_id}"}}
+    channels_file.write_text(channels_toml({"licence": licence}))
+    doorstep = cloud.doorstep(metadata_dir=instances, channels_file=channels_file)
+
+    heading(f"Two guests, both {red.addresses[0]}, on networks with no router and no DHCP agent")
+    for name, port in (("red", red), ("blue", blue)):
+        guest = cloud.guest_for(port)
+        with guest.impatient():
+            cloud.plug(port, guest)
+            guest.wait_served(connect_timeout=0.05, timeout=5)
+        show(name, port, f"curl -s {URL}/latest/meta-data/hostname")
+    show("blue", blue, "curl -s 'http://[fe80::a9fe:a9fe%25eth0]/openstack/latest/user_data'")
+
+    heading("A channel to a licence server, open only on red's network")
+    for name, port in (("red", red), ("blue", blue)):
+        show(name, port, f"curl -s {URL}:8080 || echo closed")
+
+    heading("A subport is added to red's trunk")
+    cloud.add_subport(red, cloud.network("192.168.7.0/24"), vlan=7)
+    wait_until(lambda: "segmentation_id" in red.guest.request("/doorstep/v1/trunks").text, "the subport")
+    show("red", red, "doorstep-guest show")
+
+    heading("On the hypervisor")
+    print(f"host$ doorstep status\n{doorstep.command('status').stdout.rstrip()}", flush=True)
+    if offer_shell:
+        shell("red", red)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="./run demo", description=__doc__)
+    parser.add_argument("--no-shell", action="store_true", help="end after the tour")
+    offer_shell = not parser.parse_args().no_shell and sys.stdin.isatty()
+    with contextlib.suppress(KeyboardInterrupt), Lab() as lab:
+        demo(lab, offer_shell)
+    heading("The lab is gone.")
+
+
+if __name__ == "__main__":
+    main()

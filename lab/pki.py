@@ -1,0 +1,31 @@
+"""A throw-away certificate authority."""
+
+import ssl
+
+from lab.system import run
+
+_NEW_KEY = ("openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-days", "2")
+
+
+class Authority:
+    def __init__(self, lab):
+        self.directory = lab.folder(lab.unique("pki"))
+        self.file, self._key = self.directory / "ca.pem", self.directory / "ca.key"
+        run(*_NEW_KEY, "-subj", f"/CN={self.directory.name}", "-keyout", self._key, "-out", self.file)
+
+    def issue(self, name):
+        """Returns the paths of the certificate and its key."""
+        certificate, key = self.directory / f"{name}.pem", self.directory / f"{name}.key"
+        extensions = ("-addext", f"subjectAltName=DNS:{name}", "-addext", "basicConstraints=CA:FALSE")
+        signer = ("-CA", self.file, "-CAkey", self._key)
+        run(*_NEW_KEY, "-subj", f"/CN={name}", *extensions, *signer, "-keyout", key, "-out", certificate)
+        return certificate, key
+
+    def server_context(self, name, clients=None):
+        """With `clients`, another Authority, the server demands a certificate that it issued."""
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(*self.issue(name))
+        if clients:
+            context.verify_mode = ssl.CERT_REQUIRED
+            context.load_verify_locations(clients.file)
+        return context

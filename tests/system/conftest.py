@@ -1,0 +1,40 @@
+"""Real OVS, OVN and HAProxy in the sealed lab. A test that takes `site` runs on both drivers."""
+
+import pytest
+
+from lab.deployment import Deployment
+from lab.site import Lab
+
+DRIVERS = ["ovn", "ovs"]
+
+
+@pytest.fixture(scope="module", params=DRIVERS)
+def shared_site(request):
+    with Lab() as lab:
+        yield Deployment(lab, request.param, **getattr(request.module, "OPTIONS", {}))
+
+
+@pytest.fixture
+def site(shared_site):
+    """Shared by the module's tests, which each boot their own guests."""
+    shared_site.nova.script = None
+    shared_site.set_channels()
+    yield shared_site
+    logs = shared_site.logs()
+    print(logs[:3000], logs[-3000:])
+    assert "Traceback" not in logs
+    assert shared_site.doorstep.agent.running
+
+
+@pytest.fixture
+def lab():
+    with Lab() as lab:
+        yield lab
+        for log in sorted(lab.directory.glob("*-doorstep.log")):
+            print(log.read_text()[-6000:])
+            assert "Traceback" not in log.read_text()
+
+
+@pytest.fixture(params=DRIVERS)
+def driver(request):
+    return request.param

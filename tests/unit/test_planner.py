@@ -1,0 +1,144 @@
+"""Whatever happened before, the host ends as a fresh start would leave it."""
+
+import uuid
+from dataclasses import replace
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
+
+from doorstep.config.loader import ConfigSource
+from doorstep.host.flow_table import flow_changes
+from doorstep.host.proxy import map_changes
+from doorstep.host.responder import table_changes
+from doorstep.model.addresses import SLOT_COUNT
+from doorstep.model.channels import parse_channel
+from doorstep.model.ports import BridgePort, MetadataPort, Port, Skipped, Snapshot, Trunk
+from doorstep.model.records import SubportFacts
+from doorstep.model.switch import Interface, Switch
+from doorstep.model.table import proxy_identity
+from doorstep.plan import slots
+from doorstep.plan.channels import Credentials, Listener
+from doorstep.plan.haproxy.syntax import Environment
+from doorstep.plan.host import Offer, Planner
+from doorstep.responder.table import Table
+
+ENVIRONMENT = Environment("namespace", True, 1, 1, 1024)
+SETTINGS = ConfigSource(["/dev/null"]).load()
+INSTANCES = [str(uuid.UUID(int=number)) for number in range(3)]
+few = st.integers(0, 2)
+
+
+def switch_with(names):
+    """As Open vSwitch would number Doorstep's ports, the same way each time."""
+    own = {name: Interface(name, "", 1 + sum(name.encode()), {}, 0, {}) for name in names}
+    return Switch({}, {}, {}, own)
+
+
+class Host(RuleBasedStateMachine):
+    """Ports reuse a few MACs, addresses and port numbers. The host only ever gets the drivers' differences."""
+
+    def __init__(self):
+        super().__init__()
+        self.ports, self.listeners, self.secret = {}, {}, "first"
+        self.planner, self.plan, self.switch = Planner(), None, switch_with([])
+        self.held, self.draining, self.owners = {}, set(), {}
+        self.flows, self.map, self.table = {}, {}, Table()
+
+    @rule(number=st.integers(0, 4), place=few, network=few, instance=few, ovn=st.booleans(), vlans=st.sets(few))
+    def port_arrives_or_changes(self, number, place, network, instance, ovn, vlans):
+        mac = f"fa:16:3e:00:00:0{place}"
+        way_in = MetadataPort(f"meta{network}", "fa:16:3e:00:01:00") if ovn else BridgePort("br-int", place + 1)
+        trunk = Trunk(None, tuple(SubportFacts(f"sub{vlan}", vlan + 1) for vlan in sorted(vlans))) if vlans else None
+        addresses = (f"10.0.0.{place}", f"fd00::{place}")[: 1 + instance % 2]
+        port = Port(
+            f"port{number}", "p", f"net{network}", mac, addresses, way_in, INSTANCES[instance], True, trunk=trunk
+        )
+        # A source never offers two ports in one place.
+        self.ports = {
+            k: v for k, v in self.ports.items() if isinstance(v, Skipped) or (v.mac, v.way_in) != (mac, way_in)
+        }
+        self.ports[port.port_id] = port
+
+    @rule(number=st.integers(0, 4), skipped=st.booleans())
+    def port_leaves_or_goes_bad(self, number, skipped):
+        self.ports.pop(f"port{number}", None)
+        if skipped:
+            self.ports[f"port{number}"] = Skipped(f"port{number}", "bad")
+
+    @rule(
+        port=st.integers(1, 2),
+        protocol=st.sampled_from(["tcp", "udp"]),
+        networks=st.sets(st.sampled_from(["net0", "net1", "*"])),
+    )
+    def channel_changes(self, port, protocol, networks):
+        keys = {"protocol": protocol, "port": port, "backends": ["192.0.2.1:1"], "networks": list(networks)}
+        self.listeners[port] = Listener(parse_channel(f"c{port}", keys), False, Credentials(), ())
+
+    @rule(secret=st.sampled_from(["first", "second"]))
+    def secret_rotates(self, secret):
+        self.secret = secret
+
+    @rule()
+    def connections_drain(self):
+        self.draining.clear()
+        self.owners = {slot: owner for slot, owner in self.owners.items() if slot in self.held.values()}
+
+    @rule()
+    def agent_restarts(self):
+        self.planner = Planner()
+        if self.plan:
+            self.held = slots.from_cookies(cookie for cookie, _ in self.flows.values())
+            assert self.held == self.plan.slots
+
+    @rule()
+    def reconcile(self):
+        # Twice: the switch numbers a new attachment in between.
+        for _ in range(2):
+            plan = self.make_plan(self.planner, self.held, self.draining)
+            self.draining |= set(self.held.values()) - set(plan.slots.values())
+            self.apply(self.plan, plan)
+            self.plan, self.held, self.switch = plan, plan.slots, switch_with(plan.plugs)
+        fresh = self.make_plan(Planner(), self.held, ())
+        assert fresh == self.plan
+        wanted_flows = [flow for group in fresh.flows.values() for flow in group]
+        assert len({flow.match for flow in wanted_flows}) == len(wanted_flows)
+        assert self.flows == {flow.match: (flow.cookie, flow.actions) for flow in wanted_flows}
+        assert self.map == {key: value for group in fresh.guests_map.values() for key, value in group.items()}
+        assert self.table.sections == fresh.responder_table
+        assert self.table.slots.keys() == set(fresh.slots.values())
+
+    @invariant()
+    def a_slot_keeps_its_owner_until_it_has_drained(self):
+        for guest in self.plan.guests.values() if self.plan else ():
+            for lease in guest.leases:
+                owner = guest.port.port_id, guest.port.instance_id, lease.address
+                assert self.owners.setdefault(lease.slot, owner) == owner
+
+    def make_plan(self, planner, held, reserved):
+        options = replace(SETTINGS, nova=replace(SETTINGS.nova, secret=self.secret))
+        offer = Offer(options, (), Credentials(), tuple(self.listeners.values()))
+        return planner.plan(Snapshot(dict(self.ports)), self.switch, offer, ENVIRONMENT, held, reserved)
+
+    def apply(self, before, after):
+        gone, come = flow_changes(before.flows if before else {}, after.flows)
+        for flow in gone:
+            del self.flows[flow.match]
+        self.flows |= {flow.match: (flow.cookie, flow.actions) for flow in come}
+        old, new = map_changes(before.guests_map if before else {}, after.guests_map)
+        self.map = {key: value for key, value in self.map.items() if key not in old} | new
+        self.table.apply(table_changes(before.responder_table if before else {}, after.responder_table))
+
+
+TestHost = Host.TestCase
+TestHost.settings = settings(max_examples=60, stateful_step_count=30)
+
+
+def test_a_reserved_slot_is_passed_over_and_a_full_pool_refuses():
+    assert slots.assign([4], {}, ()) == {4: 5}
+    assert slots.assign([4, 4 + SLOT_COUNT], {}, {5}) == {4: 6, 4 + SLOT_COUNT: 7}
+    assert slots.assign([4, 9], {4: 77}, range(SLOT_COUNT + 1)) == {4: 77}
+
+
+def test_an_identity_too_long_for_a_proxy_header_is_left_empty_and_never_cut():
+    assert proxy_identity(INSTANCES[0], "p" * 64, INSTANCES[1]) == f"{INSTANCES[0]},,{INSTANCES[1]}"
