@@ -118,11 +118,13 @@ async def _serve(known: Table, opened: _Opened) -> None:
                 answer = {"version": __version__, "waiting": len(routes.places), "udp": relay.counters()}
                 writer.write(json.dumps(answer).encode() + b"\n")
 
+    # uvloop closes a Unix server that nothing refers to, at the next garbage collection.
+    servers = []
     for listener, handler in ((opened.documents, routes.answer), (opened.hold, nova.hold)):
         limits: Json = {"max_line_size": _MOST_HEADER_BYTES, "max_field_size": _MOST_HEADER_BYTES}
         server = web.Server(handler, handler_cancellation=True, access_log=None, auto_decompress=False, **limits)
-        await loop.create_unix_server(server, sock=listener, backlog=4096)
-    await asyncio.start_unix_server(take_updates, sock=opened.control, limit=_MOST_UPDATE_BYTES)
+        servers.append(await loop.create_unix_server(server, sock=listener, backlog=4096))
+    servers.append(await asyncio.start_unix_server(take_updates, sock=opened.control, limit=_MOST_UPDATE_BYTES))
     if opened.log_file is not None:
         loop.add_reader(opened.log.fileno(), _copy_log, opened.log, opened.log_file)
     await stopping.wait()
