@@ -37,7 +37,7 @@ class BusDelivery:
         connection.create_consumer(bus.FETCH_TOPIC, [_FetchEndpoint()])
         return list(connection.consume_in_threads())
 
-    def process_started(self) -> None:
+    def process_started(self, worker: object) -> None:
         # The process that this one replaces may have died between a commit and its notice.
         self._notices.add(("server_started", ""))
 

@@ -6,13 +6,15 @@ take no lock against each other. Instead, whoever writes reads Neutron's tables 
 a stale write is corrected by its own author.
 """
 
+import threading
+import time
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
-from futurist import periodics
 from neutron.db.models_v2 import Port
+from neutron.plugins.ml2.drivers.ovn.mech_driver.ovsdb.worker import MaintenanceWorker
 from neutron.services.trunk.models import Trunk
 from neutron_lib import constants
 from neutron_lib import context as neutron_context
@@ -23,7 +25,8 @@ from doorstep.neutron import ovsdb
 from doorstep.neutron.server import channels, openings
 from doorstep.neutron.worker import Worker
 
-REPAIR_SECONDS = 300
+_REPAIR_SECONDS = 300
+_LOCK_CHECK_SECONDS = 2
 # Beyond this many tasks, comparing everything is cheaper than naming each row in a query.
 _MOST_NAMED = 1000
 _PORT_KEYS = (records.OPEN_KEY, records.TRUNK_KEY)
@@ -53,8 +56,11 @@ class OvnDelivery:
         self._driver = driver
         self._tasks: Worker[_Task] = Worker("publish channels and trunk IDs to OVN", self._publish)
 
-    def process_started(self) -> None:
+    def process_started(self, worker: object) -> None:
         self._tasks.add(_Task("watch"), _Task("channels"))
+        # Neutron 26 has no hook for adding a periodic task to this worker.
+        if isinstance(worker, MaintenanceWorker):
+            threading.Thread(target=self._repair_forever, name="doorstep", daemon=True).start()
 
     def channels_changed(self) -> None:
         self._tasks.add(_Task("channels", is_change=True))
@@ -65,9 +71,12 @@ class OvnDelivery:
     def trunk_changed(self, parent_port_id: str) -> None:
         self._tasks.add(_Task("port", parent_port_id, is_change=True))
 
-    @periodics.periodic(spacing=REPAIR_SECONDS, run_immediately=True)
-    def repair(self) -> None:
-        self._tasks.add(_Task("everything"))
+    def _repair_forever(self) -> None:
+        while True:
+            while not self._driver.nb_ovn.idl.has_lock:
+                time.sleep(_LOCK_CHECK_SECONDS)
+            self._tasks.add(_Task("everything"))
+            time.sleep(_REPAIR_SECONDS)
 
     def _publish(self, tasks: set[_Task]) -> None:
         # This waits until the mechanism driver has connected.

@@ -21,7 +21,7 @@ from doorstep.neutron.server.ovn_delivery import OvnDelivery
 class Delivery(Protocol):
     """Told of changes after their commit. It returns at once, and never fails the request."""
 
-    def process_started(self) -> None: ...
+    def process_started(self, worker: object) -> None: ...
 
     def channels_changed(self) -> None: ...
 
@@ -56,9 +56,6 @@ class ChannelsPlugin(base.ServicePluginBase):
 
     def start_rpc_listeners(self) -> list[Any]:
         return self._bus.listen() if self._bus else []
-
-    def ovn_maintenance_periodics(self, _ovn_client: Any) -> list[Any]:
-        return [self._ovn] if self._ovn else []
 
     @db_api.retry_if_session_inactive()
     def create_external_service_channel(self, context: Any, external_service_channel: Any) -> Any:
@@ -138,9 +135,11 @@ class ChannelsPlugin(base.ServicePluginBase):
             self._ovn.trunk_changed(payload.latest_state.port_id)
 
     @registry.receives(resources.PROCESS, [events.AFTER_INIT])
-    def _process_started(self, _resource: str, _event: str, _trigger: Any, payload: Any = None) -> None:
+    def _process_started(self, _resource: str, _event: str, trigger: Any, payload: Any = None) -> None:
+        # Depending on the release, the trigger is the worker or its `start` method.
+        worker = getattr(trigger, "__self__", trigger)
         for delivery in self._deliveries:
-            delivery.process_started()
+            delivery.process_started(worker)
 
     def _announce_channels(self) -> None:
         for delivery in self._deliveries:
