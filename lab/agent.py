@@ -5,6 +5,7 @@ import signal
 import sys
 from pathlib import Path
 
+from doorstep.config.state import StateDirectory
 from lab.system import wait_until
 
 COMMAND = Path(sys.executable).with_name("doorstep")
@@ -48,7 +49,16 @@ class Doorstep:
     def start(self, wait=True, env=None):
         self.agent = self.host.daemon("doorstep", COMMAND, "agent", "--config-file", self.config_file, env=env)
         if wait:
-            self.agent.wait_until(lambda: self.status().get("in_sync"), "Doorstep to be in sync")
+            self.agent.wait_until(self._is_in_sync, "Doorstep to be in sync")
+
+    def _is_in_sync(self):
+        # Under emulation, running `doorstep status` in a loop would starve the agent.
+        state = StateDirectory(Path(self.sections["DEFAULT"]["state_path"]))
+        try:
+            with state.connect("agent.sock", 30) as connection, connection.makefile("rb") as answer:
+                return json.load(answer)["in_sync"]
+        except (OSError, ValueError):
+            return False
 
     def stop(self, number=signal.SIGTERM):
         return self.agent.stop(number)
