@@ -57,10 +57,11 @@ class Machine:
     """Boots at once. It replaces `guest` on that guest's port, or has no NIC.
 
     `files` maps paths in the VM to their text, or to a Path for a symbolic link. With `systemd`
-    they must include a unit that runs /etc/lab-commands.py.
+    they must include a unit that runs /etc/lab-commands.py. With `own_clock` its time passes by
+    instructions run, so that time-outs inside it do not depend on this machine's speed or load.
     """
 
-    def __init__(self, lab, guest=None, files=None, systemd=False, memory_mib=1024):
+    def __init__(self, lab, guest=None, files=None, systemd=False, memory_mib=1024, own_clock=False):
         install.require()
         name = lab.unique("qemu")
         self.directory = lab.folder(name)
@@ -80,6 +81,7 @@ class Machine:
                 *(*_share("machine", "/"), *_share("tree", install.TREE), *_share("setup", setup)),
                 *("-chardev", f"socket,id=commands,path={self.directory / 'commands'}"),
                 *("-device", "virtio-serial-pci", "-device", "virtserialport,chardev=commands"),
+                *(("-icount", "shift=0") if own_clock else ()),
                 *(_take_over(guest) if guest else ()),
                 namespace=guest.namespace if guest else None,
             )

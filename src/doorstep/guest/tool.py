@@ -284,7 +284,8 @@ class Route(NamedTuple):
     source: Optional[str] = None
 
     def __str__(self) -> str:
-        return self.host + (f" on {self.link.name}" if self.link else "")
+        where = f" on {self.link.name}" if self.link else ""
+        return self.host + where + (f" from {self.source}" if self.source else "")
 
 
 def metadata_routes(links: Sequence[Link]) -> List[Route]:
