@@ -38,7 +38,5 @@ def _become(source: ConfigSource, program: Program, file: str) -> int:
         output.warn(f"waiting for the agent to write {directory.path / file} and make its namespace")
         while not is_prepared():
             time.sleep(_POLL_SECONDS)
-    service = Service(program, directory)
-    service.end_strays()
-    service.become()
+    Service(program, directory).become()
     return 0

@@ -16,9 +16,9 @@ METADATA_AGENT, OVN_AGENT = "neutron-ovn-metadata-agent", "neutron-ovn-agent"
 # The name of the lock that `doorstep takeover` holds. It lets the agent start beside a stock one.
 TAKEOVER_LOCK = "takeover"
 
-# As started, or as it retitles itself: "neutron-ovn-agent (/usr/bin/python3 ...)".
+# As started, or as it retitles itself: "neutron-ovn-agent (COMMAND)" or "...: master process [COMMAND]".
 _COMMAND = re.compile(rf"(?:\S*python[\d.]* (?:-\S+ )*)?(?:\S*/)?({METADATA_AGENT}|{OVN_AGENT})(?:[ :]|$)")
-_CONFIG_ARGUMENT = re.compile(r"--config-(file|dir)[ =]([^ )]+)")
+_CONFIG_ARGUMENT = re.compile(r"--config-(file|dir)[ =]([^ )\]]+)")
 
 
 @dataclass(frozen=True, slots=True)

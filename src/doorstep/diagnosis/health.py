@@ -12,7 +12,7 @@ from doorstep.config.settings import Settings
 from doorstep.config.state import StateDirectory
 from doorstep.diagnosis import agent_report, backends, probe
 from doorstep.errors import HostError
-from doorstep.host import links, responder
+from doorstep.host import links
 from doorstep.host.flow_table import FlowTable
 from doorstep.host.haproxy_master import Master
 from doorstep.model.records import STEERING_COOKIE
@@ -81,7 +81,7 @@ class Examination:
             except HostError as error:
                 self._fail_all("haproxy", str(error))
         try:
-            self.counters = responder.counters(self._directory)
+            self.counters = probe.responder_counters(self._directory)
         except HostError as error:
             (self._fail_all if self._settings.metadata_dir else self._add)("responder", str(error))
         if not ((netns.DIRECTORY / self.report["namespace"]).exists() and links.exists(GATEWAY_PORT)):

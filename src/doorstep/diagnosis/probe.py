@@ -5,7 +5,9 @@ from collections.abc import Mapping
 
 from doorstep.config import state
 from doorstep.config.state import StateDirectory
-from doorstep.model.table import GAVE_UP, GUEST_HEADER
+from doorstep.errors import HostError
+from doorstep.host import responder
+from doorstep.model.table import GAVE_UP, GUEST_HEADER, Json
 from doorstep.model.trouble import Trouble
 from doorstep.plan.identity import signature
 
@@ -31,6 +33,17 @@ def ask_nova(directory: StateDirectory, instance_id: str, project_id: str, signe
     """The status of a listing, which holds none of the instance's data. None if Nova is out of reach."""
     identity = {"X-Instance-ID": instance_id, "X-Tenant-ID": project_id, "X-Instance-ID-Signature": signed}
     return _ask(directory, state.NOVA_SOCKET, identity)
+
+
+def responder_counters(directory: StateDirectory) -> Json:
+    """Raises HostError unless HAProxy could reach the responder too."""
+    counters = responder.counters(directory)
+    for name in (state.DOCUMENTS_SOCKET, state.HOLD_SOCKET):
+        try:
+            directory.connect(f"{state.JAIL}/{name}", _SECONDS).close()
+        except OSError:
+            raise HostError(f"the responder does not listen on {name}; end its process, to have it restarted") from None
+    return counters
 
 
 def ask_responder(directory: StateDirectory, guest_key: str) -> int | None:

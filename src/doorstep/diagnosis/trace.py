@@ -153,7 +153,7 @@ class Trace:
         return f"listens on {transport} port {number} in namespace {self._report['namespace']}"
 
     def _responder(self) -> str:
-        responder.counters(self._directory)
+        probe.responder_counters(self._directory)
         return "answers"
 
     def _slot(self, path: Datapath) -> str:

@@ -1,0 +1,116 @@
+"""From Neutron's real agents to Doorstep and back, and `cleanup`."""
+
+import pytest
+
+from benchmarks.cutover import StockHost, Watch
+from doorstep import netns
+from doorstep.agent import liveness
+from lab.agent import SECRET, write_ini
+from lab.deployment import Deployment
+from lab.openstack.stock_agent import PROGRAMS
+from lab.openstack.venvs import NEUTRON
+from lab.system import processes_in, wait_until
+
+
+def liveness_keys(cloud):
+    return cloud.ovn.sbctl("get", "Chassis_Private", cloud.host.chassis, "external_ids")
+
+
+def footprint(site):
+    host = site.host
+    return {
+        "switch": sorted(host.vsctl("--bare", "--columns=name", "list", "Interface").split()),
+        "records": sorted(host.vsctl("--bare", "--columns=external_ids", "list", "Port").split()),
+        "flows": site.flows("br-int") if site.cloud.driver == "ovs" else None,
+        "liveness": liveness_keys(site.cloud) if site.cloud.ovn else None,
+        "links": sorted(line.split()[0] for line in host.run("ip", "-brief", "link").stdout.splitlines()),
+        "namespaces": sorted(netns.DIRECTORY.glob("doorstep-*")),
+        "processes": site.pids(),
+        "state": site.state.path.exists(),
+    }
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_takeover_and_rollback(lab, program):
+    site = StockHost(lab, program)
+    doorstep, [namespace] = site.doorstep, site.stock.namespaces()
+    [proxy] = processes_in(namespace)
+
+    refusal = doorstep.command("agent")
+    assert refusal.returncode == 1
+    assert f"{program} (process {site.stock.daemon.pid}) is serving this host" in refusal.stderr
+    assert "--stop" in doorstep.command("takeover").stderr
+    rehearsal = site.take_over("--dry-run")
+    assert all(each in rehearsal.stdout for each in (f"would stop {program}", namespace, f"process {proxy}"))
+    assert not doorstep.state_path.exists()
+
+    doorstep.configure({"DEFAULT": {"metadata_proxy_shared_secret": "wrong"}})
+    assert "refuses Doorstep's signature" in site.take_over().stderr
+    assert site.is_served_by_stock()
+    assert "stock_agent" in [each["code"] for each in doorstep.status()["troubles"]]
+    assert PROGRAMS[program] in liveness_keys(site.cloud)
+    assert doorstep.command("cleanup").returncode == 0
+    doorstep.configure({"DEFAULT": {"metadata_proxy_shared_secret": SECRET}})
+
+    with Watch(site.port) as watch:
+        done = site.take_over()
+        assert done.returncode == 0, done.stdout + done.stderr
+    assert not watch.wrong
+    assert not site.stock.daemon.running
+    assert site.stock.namespaces() == []
+    assert site.port.guest.request("/doorstep/v1/channels").text == '{"channels": []}\n'
+    assert doorstep.command("status").returncode == 0
+    wait_until(lambda: liveness.ID_KEY in liveness_keys(site.cloud), "Doorstep to report itself alive")
+    assert doorstep.command("takeover").returncode == 0
+
+    with Watch(site.port) as watch:
+        done = site.roll_back()
+        assert done.returncode == 0, done.stdout + done.stderr
+    assert not watch.wrong
+    assert site.is_served_by_stock()
+    wait_until(
+        lambda: [name for name, key in PROGRAMS.items() if key in liveness_keys(site.cloud)] == [program],
+        "the stock agent's keys alone",
+    )
+
+
+def test_an_ovn_agent_without_metadata_is_no_rival(lab):
+    site = Deployment(lab, "ovn", start=False)
+    config, ovn = lab.directory / "ovn-agent.ini", site.cloud.ovn
+    sections = {"agent": {"extensions": "noop"}, "ovs": {"ovsdb_connection": site.host.ovsdb}}
+    write_ini(config, {**sections, "ovn": {"ovn_nb_connection": ovn.nb, "ovn_sb_connection": ovn.sb}})
+    other = site.host.daemon("other", NEUTRON.program("neutron-ovn-agent"), "--config-file", config, env=NEUTRON.env)
+    other.wait_until(lambda: PROGRAMS["neutron-ovn-agent"] in liveness_keys(site.cloud), "it to register", 180)
+    site.doorstep.start()
+    assert site.boot().guest.request("/openstack").status == 200
+    assert other.running
+
+
+@pytest.mark.parametrize("driver", ["ovn", "ovs"])
+def test_cleanup_returns_the_host_to_how_it_was(lab, driver):
+    site = Deployment(lab, driver, start=False)
+    port = site.cloud.boot(site.cloud.network())
+    if driver == "ovn":
+        rival = f'external_ids:"{liveness.RIVAL_KEYS[0]}"=earlier'
+        site.cloud.ovn.sbctl("set", "Chassis_Private", site.host.chassis, rival)
+    site.host.vsctl("set", "Open_vSwitch", ".", "external_ids:settled=1")
+    before = footprint(site)
+    site.doorstep.start()
+    site.wait_served(port)
+    if driver == "ovn":
+        wait_until(lambda: "earlier" not in liveness_keys(site.cloud), "Doorstep to report itself alive")
+
+    elsewhere = lab.directory / "elsewhere.ini"
+    write_ini(elsewhere, {"DEFAULT": {"state_path": lab.directory / "elsewhere"}})
+    assert "another state_path" in site.doorstep.command("cleanup", "--config-file", elsewhere).stderr
+    assert port.guest.request("/openstack").status == 200
+
+    for _ in range(2):
+        site.doorstep.command("cleanup", check=True)
+        wait_until(lambda: not site.pids(), "the processes to end")
+        assert footprint(site) == before
+    assert site.doorstep.agent.process.wait(10) == 0
+    assert port.guest.answer_or_none() is None
+
+    site.doorstep.start()
+    site.wait_served(port)
