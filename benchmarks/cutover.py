@@ -8,7 +8,7 @@ import time
 
 from lab.agent import COMMAND
 from lab.clouds import CLOUDS
-from lab.openstack.stock_agent import StockAgent
+from lab.openstack.stock_agent import PROGRAMS, StockAgent
 from lab.site import Lab
 from lab.system import wait_until
 from lab.upstream import Upstream
@@ -109,3 +109,8 @@ def measure(program="neutron-ovn-agent", rounds=3):
                 for key, value in found.items():
                     figures[f"{name}_{key}"] = max(value, figures.get(f"{name}_{key}", 0))
     return figures
+
+
+if __name__ == "__main__":
+    for stock_program in PROGRAMS:
+        print(stock_program, measure(stock_program))

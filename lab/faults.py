@@ -39,7 +39,7 @@ def delete_ports(site):
 
 
 def delete_links(site):
-    for name in _own_ports(site, "dso-", "ds-gateway")[-3:] + ["ds-gateway"]:
+    for name in _own_ports(site, "dso-", "ds-gateway"):
         site.host.run("ip", "link", "delete", name, check=False)
 
 

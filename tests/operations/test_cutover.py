@@ -1,5 +1,7 @@
 """From Neutron's real agents to Doorstep and back, and `cleanup`."""
 
+from pathlib import Path
+
 import pytest
 
 from benchmarks.cutover import StockHost, Watch
@@ -72,6 +74,21 @@ def test_takeover_and_rollback(lab, program):
         lambda: [name for name, key in PROGRAMS.items() if key in liveness_keys(site.cloud)] == [program],
         "the stock agent's keys alone",
     )
+
+
+def test_takeover_clears_what_a_stopped_stock_agent_left(lab):
+    site = StockHost(lab, "neutron-ovn-metadata-agent")
+    site.stock.daemon.stop()
+    assert "--start" in site.doorstep.command("takeover").stderr
+    site.doorstep.start()
+    assert "doorstep takeover" in site.doorstep.port(site.port.id)["reason"]
+    assert "BROKEN  attachment" in site.doorstep.command("trace", site.port.id).stdout
+    [namespace] = site.stock.namespaces()
+    [proxy] = processes_in(namespace)
+    site.doorstep.command("takeover", check=True)
+    site.port.guest.wait_served()
+    assert site.stock.namespaces() == []
+    wait_until(lambda: not Path(f"/proc/{proxy}").exists(), "the stock proxy to end")
 
 
 def test_an_ovn_agent_without_metadata_is_no_rival(lab):

@@ -1,5 +1,7 @@
 """Service returns unaided after any part of the host is restarted or tampered with."""
 
+import re
+
 import pytest
 
 from lab.deployment import Deployment
@@ -50,9 +52,17 @@ def test_known_guests_are_served_while_the_databases_are_away(lab):
     assert (poller.failures, poller.wrong) == ([], [])
 
 
-def test_a_flow_that_is_changed_in_place_is_put_right(lab):
+def youngest_flow(site, bridge):
+    return min(map(float, re.findall(r"duration=([\d.]+)s", site.host.ofctl("dump-flows", bridge, "table=0"))))
+
+
+def test_the_audit_puts_right_a_flow_changed_in_place_and_rewrites_no_other(lab):
+    untouched = Deployment(lab, "ovn")
+    untouched.boot()
     site = Deployment(lab, "ovs")
     port = site.boot()
     site.host.ofctl("mod-flows", "br-doorstep", "table=0,ip,actions=drop")
     wait_until(lambda: is_silent(port.guest), "the damage")
     port.guest.wait_served(within=60)
+    # A rewrite would have made these new. The first host's audit was due before the second's.
+    assert min(youngest_flow(site, "br-int"), youngest_flow(untouched, "br-doorstep")) > 15

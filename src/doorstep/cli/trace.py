@@ -39,7 +39,8 @@ def _show(traces: list[Json]) -> None:
             output.say()
         if each["port_id"]:
             output.say(f"Port {each['port_id']}")
+        width = max(len(step["name"]) for step in each["steps"])
         for step in each["steps"]:
-            output.say(f"  {'ok' if step['ok'] else 'BROKEN':6}  {step['name']:10}  {step['finding']}")
+            output.say(f"  {'ok' if step['ok'] else 'BROKEN':6}  {step['name']:{width}}  {step['finding']}")
         last = each["steps"][-1]
         output.say("Every step works." if last["ok"] else f"Broken at {last['name']}. To fix: {last['remedy']}.")

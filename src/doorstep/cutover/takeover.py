@@ -77,6 +77,8 @@ class Takeover:
             if self._stop:
                 self._stop_rival()
                 found.update(self._detach(agent_report.live(self._directory)))
+            # While the stock proxies are still there for a restarted stock agent to use.
+            self._require_health(self._orders.seconds, "Doorstep does not serve; start the stock agent to go back")
             leftovers.remove(found)
         finally:
             os.close(lock)
@@ -85,22 +87,27 @@ class Takeover:
         self._say("Doorstep serves this host. To go back, start the stock agent and run `doorstep cleanup`.")
 
     def _require_readiness(self, seconds: float) -> Json:
+        report = self._require_health(
+            seconds, "Doorstep is not ready, so the stock agent's interfaces were not touched"
+        )
+        for port in report["ports"]:
+            if "slots" not in port:
+                self._say(f"note: Doorstep does not serve port {port['port_id']}: {port['reason']}")
+        self._say(f"Doorstep is ready; ports: {sum('slots' in port for port in report['ports'])}")
+        return report
+
+    def _require_health(self, seconds: float, failure: str) -> Json:
         deadline = time.monotonic() + seconds
         agent_report.wait_for(self._directory, lambda each: bool(each["in_sync"]), seconds)
         while True:
             report = health.examine(self._settings)
             obstacles = [each for each in report["troubles"] if each["code"] not in _HARMLESS]
             if report["in_sync"] and not obstacles:
-                break
+                return report
             if time.monotonic() >= deadline or any(each["code"] == "wrong_secret" for each in obstacles):
                 why = "; ".join(each["message"] for each in obstacles) or "its attachments are not all in place"
-                raise HostError(f"Doorstep is not ready, so the stock agent's interfaces were not touched: {why}")
+                raise HostError(f"{failure}: {why}")
             time.sleep(0.5)
-        for port in report["ports"]:
-            if "slots" not in port:
-                self._say(f"note: Doorstep does not serve port {port['port_id']}: {port['reason']}")
-        self._say(f"Doorstep is ready for {sum('slots' in port for port in report['ports'])} ports")
-        return report
 
     def _leftovers(self, report: Json | None) -> list[Leftover]:
         return leftovers.find(self._local.connect(), _holders(report) if report else ())

@@ -1,15 +1,17 @@
 """Edits br-doorstep, and Doorstep's ports on any bridge, through the local OVSDB."""
 
+import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from doorstep.model import records
 from doorstep.model.switch import BRIDGE, OWNER_KEY, Interface, Switch
-from doorstep.ovsdb.database import Operation, as_map, as_uuid, edit_map, is_row
+from doorstep.ovsdb.database import Database, Operation, as_map, as_uuid, edit_map, is_row
 from doorstep.plan.wiring import Plug
 
 # No port is in this VLAN, so a NORMAL action never sends anything into a patch port.
 _DEAD_VLAN = 4095
+_RELEASE_SECONDS = 5.0
 
 
 def additions(switch: Switch, plugs: Mapping[str, Plug], datapath_type: str) -> list[Operation]:
@@ -28,6 +30,20 @@ def removals(switch: Switch, interfaces: Iterable[Interface]) -> list[Operation]
         _mutate("Bridge", is_row(switch.bridges[each.bridge].uuid), "ports", "delete", as_uuid(each.port_uuid))
         for each in interfaces
     ]
+
+
+def release(database: Database, switch: Switch, interfaces: Iterable[Interface]) -> None:
+    """Remove ports, and wait until the switch has closed them.
+
+    The userspace datapath keeps its socket to a device that was deleted, and would go on using it
+    for a new device of the same name.
+    """
+    progress = {"op": "select", "table": "Open_vSwitch", "where": [], "columns": ["next_cfg", "cur_cfg"]}
+    announce = _mutate("Open_vSwitch", [], "next_cfg", "+=", 1)
+    wanted = database.transact([*removals(switch, interfaces), announce, progress])[-1]["rows"][0]["next_cfg"]
+    deadline = time.monotonic() + _RELEASE_SECONDS
+    while database.transact([progress])[0]["rows"][0]["cur_cfg"] < wanted and time.monotonic() < deadline:
+        time.sleep(0.01)
 
 
 def bridge_removal(switch: Switch) -> list[Operation]:

@@ -7,7 +7,7 @@ import os
 import secrets
 import socket
 import struct
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from doorstep import netns
@@ -50,14 +50,13 @@ class Gateway:
         """Have the addresses and routes set again."""
         self._configured = False
 
-    def ensure(self, datapath_type: str, in_use: Container[str]) -> None:
+    def ensure(self, datapath_type: str) -> None:
         self._mtu = links.link_mtu(datapath_type)
         if not _is_namespace(self.namespace):
             self.remove()
             self.namespace = self._prefix + secrets.token_hex(3)
             commands.run(["ip", "netns", "add", self.namespace])
         if not links.exists(GATEWAY_PORT):
-            links.require_released(GATEWAY_PORT, in_use)
             self._configured, self._routes = False, None
             peer = f"{_DEVICE} address {addresses.GATEWAY_MAC} mtu {self._mtu} netns {self.namespace}"
             commands.ip([f"link add {GATEWAY_PORT} mtu {self._mtu} type veth peer name {peer}"])

@@ -1,12 +1,11 @@
 """The veth pairs in the host's own namespace."""
 
 import socket
-from collections.abc import Collection, Container, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from doorstep.errors import HostError
 from doorstep.host.commands import ip
-from doorstep.plan.wiring import INNER_VETH, OUTER_VETH
+from doorstep.plan.wiring import OUTER_VETH
 
 # Links are deleted by group, since each deletion on its own waits tens of milliseconds in the kernel.
 _DOOMED_GROUP = 0x0D005
@@ -22,12 +21,6 @@ def exists(name: str) -> bool:
         return socket.if_nametoindex(name) > 0
     except OSError:
         return False
-
-
-def require_released(name: str, in_use: Container[str]) -> None:
-    """A device made again before the switch has seen it go would be left with a dead socket."""
-    if name in in_use:
-        raise HostError(f"{name} is gone; waiting for Open vSwitch to notice")
 
 
 def raise_lines(name: str) -> list[str]:
@@ -60,17 +53,15 @@ class Links:
         # Those that this process has seen through to the end.
         self._ready: set[str] = set()
 
-    def doubt(self, name: str) -> None:
-        """Have the pair with this end checked again."""
-        self._ready.discard(name.replace(INNER_VETH, OUTER_VETH))
+    def doubt(self, names: Collection[str]) -> None:
+        """Have these pairs checked again."""
+        self._ready.difference_update(names)
 
-    def add(self, pairs: Mapping[str, str], mtu: int, in_use: Container[str]) -> None:
+    def add(self, pairs: Mapping[str, str], mtu: int) -> None:
         new = {outer: inner for outer, inner in pairs.items() if outer not in self._ready}
         lines = []
         for outer, inner in new.items():
             if not exists(outer):
-                require_released(outer, in_use)
-                require_released(inner, in_use)
                 shape = f"mtu {mtu} numtxqueues 1 numrxqueues 1"
                 lines.append(f"link add {outer} {shape} type veth peer name {inner} {shape}")
             lines += raise_lines(outer) + raise_lines(inner)

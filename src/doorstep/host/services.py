@@ -114,6 +114,7 @@ class Service:
     def become(self) -> None:
         """Replace this process with the program, for a service manager that runs it on its own."""
         os.set_inheritable(self._directory.claim(self.program.name), True)
+        self.end_strays()
         os.chdir(self._directory.path)
         command = self.program.command()
         os.execve(command[0], command, {**os.environ, _MARK: self._mark})

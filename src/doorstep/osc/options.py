@@ -32,9 +32,7 @@ _PROJECT_ID = re.compile(r"[0-9a-f]{32}")
 
 def add_shared_options(parser: argparse.ArgumentParser, required: bool) -> None:
     parser.add_argument("--protocol", choices=PROTOCOLS, type=str.lower, required=required, help="Protocol")
-    parser.add_argument(
-        "--port", metavar="<port>", type=int, required=required, help="Port on the metadata addresses"
-    )
+    parser.add_argument("--port", metavar="<port>", type=int, required=required, help="Port on the metadata addresses")
     parser.add_argument(
         "--backend",
         metavar="<host:port>",
@@ -60,9 +58,7 @@ def add_shared_options(parser: argparse.ArgumentParser, required: bool) -> None:
     for field, (option, text) in _SWITCHES.items():
         either = parser.add_mutually_exclusive_group()
         for prefix, value, verb in (("--", True, "Do"), ("--no-", False, "Do not")):
-            either.add_argument(
-                prefix + option, dest=field, action="store_const", const=value, help=f"{verb} {text}"
-            )
+            either.add_argument(prefix + option, dest=field, action="store_const", const=value, help=f"{verb} {text}")
 
 
 def plain_fields(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -78,8 +74,6 @@ def plain_fields(arguments: argparse.Namespace) -> dict[str, Any]:
 def project_ids(manager: Any, projects: list[str] | None, domain: str | None) -> list[str]:
     # An ID needs no look-up, which also lets an offer to a deleted project be withdrawn.
     return [
-        project
-        if _PROJECT_ID.fullmatch(project)
-        else identity.find_project(manager.identity, project, domain).id
+        project if _PROJECT_ID.fullmatch(project) else identity.find_project(manager.identity, project, domain).id
         for project in projects or ()
     ]

@@ -156,13 +156,14 @@ class Database:
         self._requests = [each for each in self._requests if not each._done] + [request]
         self._session.send(message)
 
-    def transact(self, operations: Sequence[Operation], timeout: float = 5.0) -> None:
+    def transact(self, operations: Sequence[Operation], timeout: float = 5.0) -> list[Any]:
         """Blocks. On return, `rows` shows the change."""
         outcome: list[list[Any] | None] = []
         self.submit(operations, outcome.append)
         self.block_until(lambda: bool(outcome), timeout)
         if outcome[0] is None:
             raise HostError(f"the database at {self.remotes} did not take a change")
+        return outcome[0]
 
     def block_until(self, condition: Callable[[], bool], timeout: float) -> None:
         deadline = time.monotonic() + timeout

@@ -78,7 +78,7 @@ class _Path:
 
 
 def port_flows(port: Port, leases: Sequence[Lease], attachment: int, gateway: int) -> tuple[Flow, ...]:
-    from_guest = f"in_port={attachment},dl_src={port.mac},vlan_tci=0"
+    from_guest = f"in_port={attachment},dl_src={port.mac},vlan_tci=0/0x1fff"
     if isinstance(port.way_in, MetadataPort):
         face = reply_from = port.way_in.mac
     else:

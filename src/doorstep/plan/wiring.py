@@ -8,7 +8,7 @@ from doorstep.model.ports import BridgePort, MetadataPort
 from doorstep.model.switch import BRIDGE
 
 GATEWAY_PORT = "ds-gateway"
-OUTER_VETH, INNER_VETH = "dso-", "dsi-"
+OUTER_VETH, _INNER_VETH = "dso-", "dsi-"
 _OUTER_PATCH, _INNER_PATCH = "dsp-", "dsq-"
 
 
@@ -39,7 +39,7 @@ def attachment_for(way_in: MetadataPort | BridgePort, integration_bridge: str) -
     suffix = _suffix(way_in.name)
     # Two interfaces with one iface-id would take turns, so ours stands by while another has it.
     iface_id = None if way_in.held_by else way_in.name
-    return Attachment(integration_bridge, OUTER_VETH + suffix, INNER_VETH + suffix, False, iface_id)
+    return Attachment(integration_bridge, OUTER_VETH + suffix, _INNER_VETH + suffix, False, iface_id)
 
 
 def plugs_for(attachments: Iterable[Attachment]) -> Mapping[str, Plug]:
@@ -48,6 +48,12 @@ def plugs_for(attachments: Iterable[Attachment]) -> Mapping[str, Plug]:
         plugs[each.outer] = Plug(each.bridge, each.inner if each.is_patch else None, each.iface_id)
         plugs[each.inner] = Plug(BRIDGE, each.outer if each.is_patch else None)
     return plugs
+
+
+def veth_ends(name: str) -> tuple[str, ...]:
+    """Both ends, if this is one end of an attachment's veth pair."""
+    ends = OUTER_VETH, _INNER_VETH
+    return tuple(end + name[len(end) :] for end in ends) if name.startswith(ends) else ()
 
 
 def is_outer_patch(name: str) -> bool:
