@@ -66,7 +66,7 @@ def test_idle_and_half_sent_connections_count_against_their_port_and_expire(lab)
         (b"POST /x HTTP/1.1\r\nHost: x\r\nContent-Length: 32768\r\n\r\n" + b"x" * 32768, 200),
         (b"POST /x HTTP/1.1\r\nHost: x\r\nContent-Length: 32769\r\n\r\n", 413),
         (b"POST /x HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: chunked\r\n\r\n3\r\nabc\r\n0\r\n\r\n", 200),
-        (b"POST /x HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: chunked\r\n\r\nfffff\r\n" + b"x" * 40000, 413),
+        (b"POST /x HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: chunked\r\n\r\nfffff\r\n" + b"x" * 32769, 413),
         (b"GET /x HTTP/1.1\r\nHost: x\r\nX-Long: " + b"x" * 70000 + b"\r\n\r\n", 400),
         (b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", 400),
     ],

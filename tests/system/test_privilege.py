@@ -79,7 +79,7 @@ def test_mangled_requests_harm_nothing(site):
         for _ in range(chance.randint(1, 3)):
             at = chance.randrange(len(target) + 1)
             target = target[:at] + chance.choice(pieces) + target[at:]
-        method = chance.choice(["GET", "GET", "HEAD", "POST", "OPTIONS"])
+        method = chance.choice(["GET", "GET", "HEAD", "POST", "DELETE"])
         with port.guest.connect() as connection:
             connection.sendall(
                 f"{method} {target.replace('=true', '=false')} HTTP/1.1\r\nHost: x\r\n\r\n".encode("latin-1")

@@ -133,9 +133,7 @@ def test_a_full_trunk():
     assert len(document["networks"]) == 4095
 
 
-@pytest.mark.parametrize(
-    "bad", [b"", b"<html>secret", b"[]", b"\xff", b"[" * 100_000], ids=lambda bad: bad[:6]
-)
+@pytest.mark.parametrize("bad", [b"", b"<html>secret", b"[]", b"\xff", b"[" * 100_000], ids=lambda bad: bad[:6])
 @pytest.mark.parametrize("function", [add_trunk_details, add_vlan_links, wants_links])
 def test_what_is_not_a_json_object_is_refused(function, bad):
     with pytest.raises(ValueError, match=r"_data\.json is not (JSON|a JSON object)$"):

@@ -13,7 +13,7 @@ The process may die between any two of these. Start-up is an ordinary reconcile.
 import contextlib
 import pwd
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from doorstep.config import state
@@ -92,10 +92,9 @@ class Reconciler:
     def reconcile(self, snapshot: Snapshot, switch: Switch, offer: Offer) -> Outcome:
         self._troubles = []
         datapath_type = _datapath_type(switch)
-        with self._step("switch"):
-            switch = self._release_dead_links(switch)
+        self._doubt_broken_links(switch)
         with self._step("gateway"):
-            self.gateway.ensure(datapath_type)
+            self.gateway.ensure(datapath_type, self._release)
         if self._held is None:
             with self._step("flows"):
                 self._adopt(switch)
@@ -109,7 +108,7 @@ class Reconciler:
         plan = self._planner.plan(snapshot, switch, offer, environment, self._held, self._draining)
         self._withdraw(plan, self._held)
         with self._step("switch"):
-            self._links.add(plan.veths, links.link_mtu(datapath_type))
+            self._links.add(plan.veths, links.link_mtu(datapath_type), self._release)
         with self._step("switch"):
             self._transact(bridge.additions(switch, plan.plugs, datapath_type))
         self._publish_identities(plan)
@@ -143,22 +142,18 @@ class Reconciler:
         if operations:
             self._local.database.transact(operations)
 
-    def _release_dead_links(self, switch: Switch) -> Switch:
-        """Has links that are down raised again, and those that are gone taken off the switch."""
-        own = switch.own_interfaces
-        broken = {name: each for name, each in own.items() if each.link_down or each.ofport == -1}
-        if wiring.GATEWAY_PORT in broken:
-            self.gateway.doubt()
-        # Both ends of a pair go together, though the switch may have reported only one.
-        suspects = {end for name in broken for end in wiring.veth_ends(name)}
-        self._links.doubt(suspects)
-        dead = [own[name] for name in suspects & own.keys() if not links.exists(name)]
-        if wiring.GATEWAY_PORT in own and not self.gateway.exists():
-            dead.append(own[wiring.GATEWAY_PORT])
-        if not dead:
-            return switch
-        bridge.release(self._local.database, switch, dead)
-        return self._local.switch() or switch
+    def _doubt_broken_links(self, switch: Switch) -> None:
+        for name, each in switch.own_interfaces.items():
+            if each.link_down or each.ofport == -1:
+                self._links.doubt(wiring.veth_ends(name))
+                if name == wiring.GATEWAY_PORT:
+                    self.gateway.doubt()
+
+    def _release(self, names: Collection[str]) -> None:
+        """Takes links that have gone off the switch, before they are made again."""
+        switch = self._local.switch()
+        if switch and (dead := [switch.own_interfaces[name] for name in names if name in switch.own_interfaces]):
+            bridge.release(self._local.database, switch, dead)
 
     def _adopt(self, switch: Switch) -> None:
         held = slots.from_cookies(self._flows.cookies()) if BRIDGE in switch.bridges else {}

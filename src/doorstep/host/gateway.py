@@ -50,13 +50,14 @@ class Gateway:
         """Have the addresses and routes set again."""
         self._configured = False
 
-    def ensure(self, datapath_type: str) -> None:
+    def ensure(self, datapath_type: str, release: links.Release) -> None:
         self._mtu = links.link_mtu(datapath_type)
         if not _is_namespace(self.namespace):
             self.remove()
             self.namespace = self._prefix + secrets.token_hex(3)
             commands.run(["ip", "netns", "add", self.namespace])
         if not links.exists(GATEWAY_PORT):
+            release([GATEWAY_PORT])
             self._configured, self._routes = False, None
             peer = f"{_DEVICE} address {addresses.GATEWAY_MAC} mtu {self._mtu} netns {self.namespace}"
             commands.ip([f"link add {GATEWAY_PORT} mtu {self._mtu} type veth peer name {peer}"])

@@ -1,11 +1,14 @@
 """The veth pairs in the host's own namespace."""
 
 import socket
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 from doorstep.host.commands import ip
 from doorstep.plan.wiring import OUTER_VETH
+
+# Called with the names of links just before they are made.
+Release = Callable[[Collection[str]], None]
 
 # Links are deleted by group, since each deletion on its own waits tens of milliseconds in the kernel.
 _DOOMED_GROUP = 0x0D005
@@ -57,11 +60,13 @@ class Links:
         """Have these pairs checked again."""
         self._ready.difference_update(names)
 
-    def add(self, pairs: Mapping[str, str], mtu: int) -> None:
+    def add(self, pairs: Mapping[str, str], mtu: int, release: Release) -> None:
         new = {outer: inner for outer, inner in pairs.items() if outer not in self._ready}
+        missing = {outer: inner for outer, inner in new.items() if not exists(outer)}
+        release([*missing, *missing.values()])
         lines = []
         for outer, inner in new.items():
-            if not exists(outer):
+            if outer in missing:
                 shape = f"mtu {mtu} numtxqueues 1 numrxqueues 1"
                 lines.append(f"link add {outer} {shape} type veth peer name {inner} {shape}")
             lines += raise_lines(outer) + raise_lines(inner)

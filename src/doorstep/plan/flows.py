@@ -10,6 +10,7 @@ addresses a guest makes up.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from ipaddress import IPv6Address
 from typing import NamedTuple
 
 from doorstep.model.addresses import (
@@ -108,13 +109,19 @@ def _translation(path: _Path, lease: Lease) -> Iterator[Flow]:
     yield Flow(
         lease.cookie,
         f"{band},{path.from_guest},{ip},{ip}_src={guest},{ip}_dst={metadata}",
-        f"set_field:{stand_in}->{ip}_src,{path.to_gateway}",
+        f"{_rewrite(f'{ip}_src', stand_in)},{path.to_gateway}",
     )
     yield Flow(
         lease.cookie,
         f"{band},{path.from_gateway},{ip},{ip}_dst={stand_in}",
-        f"set_field:{guest}->{ip}_dst,{path.to_guest}",
+        f"{_rewrite(f'{ip}_dst', guest)},{path.to_guest}",
     )
+
+
+def _rewrite(field: str, value: str) -> str:
+    """In the form that the switch gives back, or the audit would take every such flow for changed."""
+    address, _, mask = value.partition("/")
+    return f"load:{int(IPv6Address(address)) >> 64:#x}->{field}[64..127]" if mask else f"set_field:{address}->{field}"
 
 
 def _arp(port: Port, path: _Path, cookie: int) -> Iterator[Flow]:

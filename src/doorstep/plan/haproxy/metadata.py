@@ -93,7 +93,7 @@ def _rate_tables(limits: Limits) -> list[str]:
 
 
 def _limit_rules(limits: Limits) -> tuple[list[str], list[str]]:
-    """A request over a limit waits a second, and is refused only if it is still over.
+    """A request over a limit waits, and is refused only if it is still over.
 
     The rates count admitted requests, so a client that sends one at a time is only slowed.
     """
@@ -109,7 +109,8 @@ def _limit_rules(limits: Limits) -> tuple[list[str], list[str]]:
         return early, []
     late = [
         *(f"acl over_limit {test}" for test in over),
-        "tcp-request inspect-delay 1s",
+        # A rate is an estimate, and a full second's requests still count in it a second later.
+        "tcp-request inspect-delay 1200ms",
         "tcp-request content accept unless over_limit",
         "tcp-request content set-var(proc.delayed) var(proc.delayed),add(1) if WAIT_END",
         "http-request set-var(proc.refused) var(proc.refused),add(1) if over_limit",
