@@ -4,7 +4,7 @@ import argparse
 import re
 from pathlib import Path
 
-from benchmarks import channels, faults, scale, southbound, versus_metadata_path, versus_ovn_agent
+from benchmarks import channels, cutover, faults, scale, southbound, versus_metadata_path, versus_ovn_agent
 from benchmarks.tools import say
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -17,6 +17,7 @@ SUITES = {
     "channels": channels.run,
     "faults": faults.run,
     "fairness": faults.run_fairness,
+    "cutover": cutover.run,
 }
 
 

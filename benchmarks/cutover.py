@@ -6,6 +6,7 @@ import shlex
 import threading
 import time
 
+from benchmarks.tools import Table, ms
 from lab.agent import COMMAND
 from lab.clouds import CLOUDS
 from lab.openstack.stock_agent import PROGRAMS, StockAgent
@@ -94,9 +95,9 @@ class StockHost:
         return answer is not None and answer.status == 200 and self.port.instance_id in answer.text
 
 
-def measure(program="neutron-ovn-agent", rounds=3):
-    """Each figure is the worst of the rounds. A failure is an error, or no answer within 0.25 s."""
-    figures = {}
+def _worst(program, rounds=3):
+    """For each direction: the longest gap, and the most requests that failed or were answered wrongly."""
+    found = {"takeover": [], "rollback": []}
     with Lab() as lab:
         site = StockHost(lab, program)
         for _ in range(rounds):
@@ -105,12 +106,13 @@ def measure(program="neutron-ovn-agent", rounds=3):
                     done = move()
                     if done.returncode:
                         raise RuntimeError(f"{name} failed: {done.stderr}")
-                found = {"gap_seconds": round(watch.gap, 3), "failures": watch.failures, "wrong": len(watch.wrong)}
-                for key, value in found.items():
-                    figures[f"{name}_{key}"] = max(value, figures.get(f"{name}_{key}", 0))
-    return figures
+                found[name].append((watch.gap, watch.failures, len(watch.wrong)))
+    return {name: tuple(map(max, zip(*each, strict=True))) for name, each in found.items()}
 
 
-if __name__ == "__main__":
-    for stock_program in PROGRAMS:
-        print(stock_program, measure(stock_program))
+def run(_):
+    table = Table(("Stock agent", "Move (worst of 3)", "Gap", "Failed requests", "Wrong answers"))
+    for program in PROGRAMS:
+        for name, (gap, failures, wrong) in _worst(program).items():
+            table.add(f"`{program}`", name, ms(gap), failures, wrong)
+    return table

@@ -58,7 +58,7 @@ def _faults(site, chance):
     hitless |= {name: lambda fault=fault: fault(site) for name, fault in FAULTS.items()}
     cutting = {
         "HAProxy killed": lambda: kill(site.pids("haproxy")[0]),
-        "namespace deleted": hitless.pop("namespace deleted"),
+        **{name: hitless.pop(name) for name in ("namespace deleted", "links deleted")},
     }
     return hitless, cutting
 
@@ -108,7 +108,7 @@ def soak(driver, seconds, cycles, chance):
     figures = {
         "Faults": count,
         "Requests": f"{sum(poller.requests for poller in pollers):,}",
-        "Failed in flight when HAProxy or its namespace was destroyed": cut,
+        "Failed in flight when HAProxy or the gateway was destroyed": cut,
         "Failed under any other fault": failed.total() - cut,
         "Reuse cycles, and answers checked in them": f"{churn.cycles:,}, {churn.answers:,}",
         "Wrong answers": wrong,

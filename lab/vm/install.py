@@ -24,7 +24,7 @@ SYSTEM_PYTHON = "/usr/bin/python3"
 
 _STAMP = CACHE / "contents.json"
 _INIT = Path(__file__).with_name("init.sh")
-_GUEST_PACKAGES = ["cloud-init", "netplan.io", "network-manager", "systemd", "udev", "dbus", "iputils-ping"]
+_GUEST_PACKAGES = ["cloud-init", "netplan.io", "network-manager", "systemd", "udev", "dbus", "busybox-static"]
 _BOOT_MODULES = ["virtio_pci", "virtio_console", "virtio_net", "virtio_rng", "9pnet_virtio", "9p", "overlay"]
 _DECOMPRESSORS = {".ko": ["cat"], ".xz": ["xz", "-dc"], ".zst": ["zstd", "-dc"], ".gz": ["gzip", "-dc"]}
 
@@ -88,7 +88,7 @@ def _unpack(packages, scratch):
 
 def _build_initramfs(version, folder):
     (folder / "modules").mkdir(parents=True)
-    shutil.copy(shutil.which("busybox"), folder / "busybox")
+    shutil.copy(TREE / "bin/busybox", folder / "busybox")
     shutil.copy(_INIT, folder / "init")
     (folder / "init").chmod(0o755)
     needed = _output("modprobe", "-d", TREE, "-S", version, "--show-depends", "-a", *_BOOT_MODULES).decode()
@@ -106,7 +106,7 @@ def main():
         sys.exit(f"only root can fill {CACHE}")
     if platform.machine() != "x86_64":
         sys.exit(f"the lab's VMs run this machine's own programs, so it must be x86_64, not {platform.machine()}")
-    for program in ("qemu-system-x86_64", "busybox", "cpio", "depmod"):
+    for program in ("qemu-system-x86_64", "cpio", "depmod"):
         if not shutil.which(program):
             sys.exit(f"{program} is missing: install the packages in lab/packages.txt")
     CACHE.mkdir(parents=True, exist_ok=True)

@@ -40,6 +40,8 @@ def run_core_suite(driver):
     with Lab() as lab:
         vm = Machine(lab, memory_mib=1536, own_clock=True)
         vm.run("modprobe", "openvswitch")
+        # Open vSwitch 3.1 counts no CPU in a machine's first 10 s, and then loses every packet.
+        vm.wait_until(lambda: float(vm.run("cat", "/proc/uptime").stdout.split()[0]) > 10, "10 s of uptime")
         return vm.run(*command, **options)
 
 

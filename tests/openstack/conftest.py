@@ -18,12 +18,12 @@ def _cloud(driver, **options):
         _labs.remove(lab)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def ovn_cloud():
     yield from _cloud("ovn")
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def ovs_cloud():
     yield from _cloud("ovs")
 

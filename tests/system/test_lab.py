@@ -24,7 +24,12 @@ signal.pause()
 
 def footprint():
     processes = sorted(path.name for path in Path("/proc").glob("[0-9]*"))
-    return processes, run("ip", "-o", "link").stdout, Path("/proc/mounts").read_text(), sorted(os.listdir("/run/lab"))
+    return (
+        processes,
+        sorted(os.listdir("/sys/class/net")),
+        Path("/proc/mounts").read_text(),
+        sorted(os.listdir("/run/lab")),
+    )
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])

@@ -6,6 +6,7 @@ import pytest
 
 from lab.deployment import Deployment
 from lab.faults import FAULTS
+from lab.host import DATAPATH
 from lab.system import wait_until
 from lab.traffic import Poller
 from tests.system.support import is_silent, who
@@ -26,20 +27,29 @@ def test_service_returns(site, name):
     assert site.host.vsctl("get", "Bridge", "br-doorstep", "fail_mode") == "secure"
 
 
-def test_known_guests_are_served_while_the_databases_are_away(lab):
+@pytest.mark.core
+def test_known_guests_are_served_while_the_local_database_is_away(site):
+    port = site.boot()
+    flows = site.flows()
+    with Poller(port.guest, port.instance_id) as poller:
+        site.host.ovsdb_server.stop()
+        wait_until(lambda: "ovsdb_away" in site.troubles(), "the database to be missed")
+        # The userspace switch itself forwards nothing without its database, so there requests wait.
+        if DATAPATH == "system":
+            poller.wait_for_more()
+        site.host.ovsdb_server.start()
+        wait_until(lambda: not site.troubles(), "the database")
+        poller.wait_for_more()
+    assert (poller.failures, poller.wrong, site.flows()) == ([], [], flows)
+
+
+def test_known_guests_are_served_while_the_southbound_database_is_away(lab):
     site = Deployment(lab, "ovn")
     port, leaves = site.boot(), site.boot()
+    flows = site.flows()
     with Poller(port.guest, port.instance_id) as poller:
-        # With both away at once, ovn-controller would clear its own flows when the local one returned.
-        site.host.ovsdb_server.stop()
-        wait_until(lambda: "ovsdb_away" in site.troubles(), "the local database to be missed")
-        poller.wait_for_more()
-        site.host.ovsdb_server.start()
-        wait_until(lambda: not site.troubles(), "the local database")
-        site.boot()
-        flows = site.flows()
         site.cloud.ovn.sb_server.stop()
-        wait_until(lambda: "southbound_away" in site.troubles(), "the Southbound database to be missed")
+        wait_until(lambda: "southbound_away" in site.troubles(), "the database to be missed")
         poller.wait_for_more()
         # An agent that starts with half the facts must remove nothing.
         site.doorstep.stop()

@@ -17,6 +17,7 @@ from doorstep.errors import HostError
 AGENT_SOCKET = "agent.sock"
 HAPROXY_CONFIG = "haproxy.cfg"
 HAPROXY_SOCKET = "haproxy.sock"
+HAPROXY_SCRIPT = "haproxy.lua"
 GUESTS_MAP = "guests.map"
 GRANTS_MAP = "grants.map"
 CERTIFICATES = "certificates"

@@ -53,7 +53,8 @@ class Proxy:
     def doubt(self) -> None:
         """Notice files that have gone, so that the next restart finds them."""
         self._written = {name for name in self._written if (self._directory.path / name).exists()}
-        if not (self._directory.path / state.HAPROXY_CONFIG).exists():
+        needed = state.HAPROXY_CONFIG, *(self._loaded.files if self._loaded else ())
+        if not all((self._directory.path / name).exists() for name in needed):
             self._loaded = None
 
     def set_maps(self, maps: Mapping[str, Groups]) -> None:
@@ -103,7 +104,7 @@ class Proxy:
             self._start()
         self._loaded = config
         for path in (self._directory.path / state.CERTIFICATES).iterdir():
-            if f"{state.CERTIFICATES}/{path.name}" not in config.certificates:
+            if f"{state.CERTIFICATES}/{path.name}" not in config.files:
                 path.unlink()
 
     def revive(self) -> None:
@@ -129,7 +130,7 @@ class Proxy:
 
     def _runs(self, config: ProxyConfig) -> bool:
         """Whether the HAProxy that was found running has this configuration, on disk and loaded."""
-        on_disk = {state.HAPROXY_CONFIG: config.text.encode(), **config.certificates}
+        on_disk = {state.HAPROXY_CONFIG: config.text.encode(), **config.files}
         if any(self._directory.read(name) != content for name, content in on_disk.items()):
             return False
         self._processes()
@@ -138,9 +139,9 @@ class Proxy:
     def _write_config(self, config: ProxyConfig) -> None:
         if not self.files_are_current:
             raise HostError(f"cannot write HAProxy's maps in {self._directory.path}; is the disk full?")
-        for name, pem in config.certificates.items():
-            if self._directory.read(name) != pem:
-                self._directory.write(name, pem)
+        for name, content in config.files.items():
+            if self._directory.read(name) != content:
+                self._directory.write(name, content)
         if self._directory.read(state.HAPROXY_CONFIG) == config.text.encode():
             return
         candidate = f"{state.HAPROXY_CONFIG}.candidate"
@@ -150,6 +151,8 @@ class Proxy:
         except HostError as error:
             # What HAProxy quotes from a line may be a secret.
             complaint = re.sub(r"'[^']*'|<[^>]*>", "'...'", str(error))
+            if "+LUA" not in commands.run(["haproxy", "-vv"]):
+                complaint = "it was built without Lua"
             self._refused = config, f"HAProxy refuses {self._directory.path / candidate}: {complaint}"
             raise HostError(self._refused[1]) from None
         (self._directory.path / candidate).replace(self._directory.path / state.HAPROXY_CONFIG)

@@ -9,7 +9,7 @@ from doorstep.config.settings import Settings
 from doorstep.model.channels import Endpoint
 from doorstep.plan.channels import Credentials, Listener
 from doorstep.plan.haproxy.channels import channel_section, shared_tables
-from doorstep.plan.haproxy.metadata import metadata_sections
+from doorstep.plan.haproxy.metadata import SCRIPT, metadata_sections
 from doorstep.plan.haproxy.syntax import Environment, certificate_file, section
 
 # For listeners, health checks and the like.
@@ -19,7 +19,8 @@ _SPARE_DESCRIPTORS = 64
 @dataclass(frozen=True, slots=True)
 class ProxyConfig:
     text: str = field(repr=False)
-    certificates: Mapping[str, bytes] = field(repr=False)
+    # Those that the text names, apart from the maps.
+    files: Mapping[str, bytes] = field(repr=False)
     # HAProxy reports this, which tells what it has loaded from what is on disk.
     fingerprint: str
 
@@ -55,6 +56,7 @@ def proxy_config(
                 "tune.ssl.cachesize 0",
                 # Else HAProxy loads every CA of the system, for a client that is never used.
                 "httpclient.ssl.verify none",
+                f"lua-load {state.HAPROXY_SCRIPT}",
                 "spread-checks 20",
                 "set-var proc.delayed int(0)",
                 "set-var proc.refused int(0)",
@@ -84,6 +86,7 @@ def proxy_config(
     ]
     credentials = [nova_credentials, *(listener.credentials for listener in proxied)]
     pems = [pem for each in credentials for pem in (each.ca, each.client) if pem]
-    fingerprint = hashlib.sha256("".join(sections).encode()).hexdigest()[:16]
+    fingerprint = hashlib.sha256("".join(sections).encode() + SCRIPT).hexdigest()[:16]
     sections.append(section("global", [f"description {fingerprint}"]))
-    return ProxyConfig("\n".join(sections), {certificate_file(pem): pem for pem in pems}, fingerprint)
+    files = {state.HAPROXY_SCRIPT: SCRIPT, **{certificate_file(pem): pem for pem in pems}}
+    return ProxyConfig("\n".join(sections), files, fingerprint)

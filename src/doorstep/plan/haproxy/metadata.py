@@ -1,6 +1,6 @@
 """Port 80: limits, identity, and the ways to Nova and the responder.
 
-HAProxy retries at once and has no pause, so waiting is built from servers. A request that Nova
+HAProxy cannot pause between retries, so that waiting is built from servers. A request that Nova
 fails goes to the responder's `hold` socket, which repeats it until Nova is back. One that the
 responder fails alternates between it and `pause`, which answers 503 after a quarter of a second.
 """
@@ -21,6 +21,10 @@ _ALLOWED_HEADERS = "accept|content-length|content-type|if-none-match|transfer-en
 _PAUSE_MS = 250
 _RETRIES = 2 * int(HOLD_SECONDS * 1000 + 1000) // _PAUSE_MS + 1
 _CONNECT_SECONDS = 2
+
+# `tcp-request inspect-delay` would need no Lua, but HAProxy 2.6.12 ends it once a request is whole.
+# It is over a second because a rate is an estimate, in which the last second's requests linger.
+SCRIPT = b'core.register_action("delay", {"http-req"}, function() core.msleep(1200) end)\n'
 
 _TEXT = "content-type text/plain"
 _UNAVAILABLE = f'{_TEXT} string "Metadata is not available yet. Try again.\\n" hdr Retry-After 1'
@@ -109,10 +113,8 @@ def _limit_rules(limits: Limits) -> tuple[list[str], list[str]]:
         return early, []
     late = [
         *(f"acl over_limit {test}" for test in over),
-        # A rate is an estimate, and a full second's requests still count in it a second later.
-        "tcp-request inspect-delay 1200ms",
-        "tcp-request content accept unless over_limit",
-        "tcp-request content set-var(proc.delayed) var(proc.delayed),add(1) if WAIT_END",
+        "http-request set-var(proc.delayed) var(proc.delayed),add(1) if over_limit",
+        "http-request lua.delay if over_limit",
         "http-request set-var(proc.refused) var(proc.refused),add(1) if over_limit",
         f'http-request deny status 429 {_TEXT} string "Too many requests.\\n" hdr Retry-After 1 if over_limit',
         *(f"http-request sc-inc-gpc0({counter})" for counter in range(len(limits.rates))),
