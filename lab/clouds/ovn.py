@@ -68,6 +68,14 @@ class OvnCloud(Cloud):
             *_setting("external_ids", ids),
         ]
 
+    def bind_words(self, port, *hosts):
+        """Neutron's binding. Most tests leave it out, so that the first that a host hears of a port is its plug."""
+        names = ",".join(host.chassis for host in hosts or [self.host])
+        return ["--", "lsp-set-options", port.id, f"requested-chassis={names}"]
+
+    def bind(self, port, *hosts):
+        self.ovn.nbctl(*self.bind_words(port, *hosts))
+
     def delete(self, port):
         self.ovn.nbctl("lsp-del", port.id)
 

@@ -26,9 +26,26 @@ def attachments(host):
     return [name for name in host.vsctl("list-ports", "br-int").split() if name.startswith("dso-")]
 
 
-def request_chassis(site, port, *hosts):
-    names = ",".join(host.chassis for host in hosts)
-    site.cloud.ovn.nbctl("lsp-set-options", port.id, f"requested-chassis={names}")
+@pytest.mark.parametrize("monitor_all", [False, True])
+def test_a_network_is_attached_once_a_port_is_bound_and_until_none_is(lab, monitor_all):
+    site = Deployment(lab, "ovn", monitor_all=monitor_all)
+    cloud, elsewhere = site.cloud, site.cloud.add_host()
+    port, remote = cloud.port(cloud.network()), cloud.port(cloud.network())
+    cloud.bind(remote, elsewhere)
+    cloud.bind(port)
+    attached = wait_until(lambda: attachments(site.host), "the attachment")
+    assert site.report()["ports"] == []
+    assert port.mac not in "".join(site.flows())
+    identity = site.host.vsctl("get", "Interface", attached[0], "_uuid")
+    site.doorstep.stop()
+    site.doorstep.start()
+    cloud.plug(port, cloud.guest_for(port))
+    site.wait_served(port)
+    assert [site.host.vsctl("get", "Interface", name, "_uuid") for name in attachments(site.host)] == [identity]
+    cloud.unplug(port)
+    wait_until(lambda: port.mac not in "".join(site.flows()), "the flows to go")
+    cloud.bind(port, elsewhere)
+    wait_until(lambda: not attachments(site.host), "the attachment to go")
 
 
 @pytest.mark.parametrize("completed", [True, False], ids=["completed", "aborted"])
@@ -37,12 +54,12 @@ def test_a_migrations_target_is_ready_first_and_the_loser_cleans_up(site, comple
     on_target = site.cloud.doorstep(target, nova=site.nova)
     port = site.boot()
     site.cloud.add_subport(port, site.cloud.network("10.7.0.0/24"), 7)
-    request_chassis(site, port, source)
+    site.cloud.bind(port, source)
     old, new = port.guest, site.cloud.guest_for(port, target)
     wait_until(lambda: '"segmentation_id": 7' in old.request("/doorstep/v1/trunks").text, "the subport")
     trunks = old.request("/doorstep/v1/trunks")
     with Poller(old, port.instance_id) as poller:
-        request_chassis(site, port, source, target)
+        site.cloud.bind(port, source, target)
         site.cloud.plug(port, new)
         on_target.wait_ready(port.id)
         assert source.chassis in site.cloud.ovn.sbctl("get", "Port_Binding", port.id, "options:requested-chassis")
@@ -51,7 +68,7 @@ def test_a_migrations_target_is_ready_first_and_the_loser_cleans_up(site, comple
     assert (poller.failures, poller.wrong) == ([], [])
     winner, loser = (new, old) if completed else (old, new)
     with Poller(winner, port.instance_id) as poller:
-        request_chassis(site, port, winner.host)
+        site.cloud.bind(port, winner.host)
         wait_until(lambda: not attachments(loser.host), "the loser to clean up")
         poller.wait_for_more()
     assert (poller.failures, poller.wrong) == ([], [])

@@ -74,6 +74,8 @@ class Snapshot:
     ports: Mapping[str, Port | Skipped] = field(default_factory=dict)
     # The record under CHANNELS_KEY, as Neutron wrote it.
     api_channels: str | None = None
+    # Of the networks of ports that are bound to this host but not plugged yet.
+    awaited: frozenset[MetadataPort] = frozenset()
 
 
 def checked_instance(device_id: str, vm_id: str | None) -> tuple[str, bool]:

@@ -4,7 +4,7 @@ import logging
 import random
 import time
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -133,6 +133,10 @@ class Database:
     def wait(self, poller: Any) -> None:
         self._session.wait(poller)
         self._session.recv_wait(poller)
+
+    def columns(self, table: str) -> Collection[str]:
+        """Those asked for that the server's schema has. None before it has first answered."""
+        return self._idl.tables[table].columns if self._idl else ()
 
     def watch(self, table: str, clauses: Clauses) -> None:
         """Receive only the rows that meet one of the clauses."""

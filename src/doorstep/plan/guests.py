@@ -76,7 +76,9 @@ class GuestsPlanner:
             if each.port.trunk and each.machine:
                 parents[each.machine].append(each.port)
 
-        guests, attachments = {}, {}
+        guests = {}
+        early = (wiring.attachment_for(each, context.integration_bridge) for each in snapshot.awaited)
+        attachments = {each.inner: each for each in early}
         ofport = context.ofports.get
         for each in basics:
             port, attachment = each.port, each.attachment

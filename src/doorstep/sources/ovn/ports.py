@@ -36,9 +36,7 @@ class Joiner:
 
     def join(self, known: Knowledge, local: Mapping[str, list[Binding]]) -> dict[str, Port | Skipped]:
         """`local` is what `local_bindings` found."""
-        localports: dict[int, Localport] = {}
-        for localport in sorted(known.localports, key=lambda each: each.name, reverse=True):
-            localports[localport.datapath] = localport
+        localports = _by_datapath(known.localports)
         holders = {
             each.name: known.interfaces[each.name].name for each in known.localports if each.name in known.interfaces
         }
@@ -88,6 +86,26 @@ def local_bindings(known: Knowledge) -> dict[str, list[Binding]]:
         elif name in known.interfaces and not _has_left(binding, known.chassis):
             local[name] = children[name]
     return local
+
+
+def awaited_bindings(known: Knowledge) -> list[Binding]:
+    """Neutron binds a port seconds before Nova plugs it, which is time to attach its network."""
+    return [
+        binding
+        for name, binding in known.bindings.items()
+        if name not in known.interfaces and known.chassis in binding.other_chassis and not binding.parent
+    ]
+
+
+def metadata_ports(known: Knowledge, bindings: Collection[Binding]) -> frozenset[MetadataPort]:
+    """Those that no other interface holds."""
+    localports = _by_datapath(known.localports) if bindings else {}
+    found = filter(None, (localports.get(binding.datapath) for binding in bindings))
+    return frozenset(MetadataPort(each.name, each.mac) for each in found if each.name not in known.interfaces)
+
+
+def _by_datapath(localports: Iterable[Localport]) -> dict[int, Localport]:
+    return {each.datapath: each for each in sorted(localports, key=lambda each: each.name, reverse=True)}
 
 
 def _has_left(binding: Binding, chassis: int | None) -> bool:

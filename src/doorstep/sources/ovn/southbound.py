@@ -22,7 +22,7 @@ from doorstep.ovsdb.database import Clauses, Database, as_uuid, use_tls
 from doorstep.sources import credentials
 from doorstep.sources.ovn import bindings
 from doorstep.sources.ovn.bindings import Binding, Localport
-from doorstep.sources.ovn.ports import Joiner, Knowledge, local_bindings
+from doorstep.sources.ovn.ports import Joiner, Knowledge, awaited_bindings, local_bindings, metadata_ports
 
 _TABLE = "Port_Binding"
 # Each select scans the table. Past this many, one that lists every localport's name is cheaper.
@@ -130,9 +130,9 @@ class OvnSource:
             self._received,
             self._searched,
         )
-        local = local_bindings(known)
-        names = frozenset(self._interfaces.keys() | local.keys())
-        datapaths = {self._bindings[name].datapath for name in local}
+        local, awaited = local_bindings(known), awaited_bindings(known)
+        names = frozenset([*self._interfaces, *local, *(each.name for each in awaited)])
+        datapaths = {each.datapath for each in (*awaited, *map(self._bindings.__getitem__, local))}
         datapaths.update(child.datapath for children in local.values() for child in children)
         if self._monitor_all:
             self._asked, self._confirmed = (names, frozenset(datapaths), chassis), self.database.connected
@@ -144,7 +144,9 @@ class OvnSource:
             complete = self._confirmed and datapaths <= self._searched
         if complete or self._snapshot is not None:
             options = next(iter(self.database.rows["SB_Global"].values()), {}).get("options", {})
-            snapshot = Snapshot(self._joiner.join(known, local), options.get(records.CHANNELS_KEY))
+            snapshot = Snapshot(
+                self._joiner.join(known, local), options.get(records.CHANNELS_KEY), metadata_ports(known, awaited)
+            )
             self._snapshot = self._snapshot if snapshot == self._snapshot else snapshot
 
     def _narrow(self, names: frozenset[str], chassis: int | None) -> None:
@@ -160,7 +162,8 @@ class OvnSource:
         clauses: Clauses = [["logical_port", "==", name] for name in sorted(names | localports)]
         clauses += [["parent_port", "==", name] for name in sorted(names)]
         if chassis is not None:
-            clauses.append(["chassis", "==", as_uuid(chassis)])
+            columns = filter(self.database.columns(_TABLE).__contains__, ("chassis", "requested_chassis"))
+            clauses += [[column, "==", as_uuid(chassis)] for column in columns]
         self.database.watch(_TABLE, clauses)
 
     def _read_changes(self) -> bool:
@@ -186,7 +189,8 @@ class OvnSource:
 
     def _concerns_us(self, row: Binding | Localport | None) -> bool:
         if isinstance(row, Binding) and self._monitor_all:
-            return row.external or (row.parent or row.name) in self._interfaces
+            is_awaited = not row.other_chassis.isdisjoint(self.database.rows["Chassis"])
+            return row.external or is_awaited or (row.parent or row.name) in self._interfaces
         return row is not None
 
 
