@@ -29,7 +29,8 @@ def populate(site, plugger, networks, ports):
     return made
 
 
-def idle_cpu(pids, seconds=10):
+def idle_cpu(pids, seconds=30):
+    """Long enough to hold one audit of the flows."""
     before = cpu_seconds(pids)
     time.sleep(seconds)
     return (cpu_seconds(pids) - before) / seconds
@@ -62,6 +63,8 @@ def _local(networks, ports):
         pids, theirs = site.pids(), [site.host.vswitchd.pid, site.host.controller.pid]
         before, waits = (cpu_seconds(pids), cpu_seconds(theirs)), []
         for port in new:
+            site.cloud.bind(port)
+            tools.settle(tools.machine_cpu, 1)
             waits.append(first_answers([port.guest], lambda port=port: plugger.plug([interface_of(port)]), 0.005))
             time.sleep(0.3)
         own, others = (cpu_seconds(pids) - before[0]) / PLUGS, (cpu_seconds(theirs) - before[1]) / PLUGS

@@ -39,12 +39,13 @@ class Side:
         namespaces = [self.cloud.host.namespace, *StockAgent.namespaces()]
         return [pid for name in namespaces for pid in processes_in(name) if pid not in self._infrastructure]
 
-    def ports(self, networks, cidrs=("10.0.0.0/24",), **details):
-        """One on each of so many new networks, known to OVN and not yet plugged."""
+    def ports(self, networks, cidrs=WIDE[:1], bound=True, **details):
+        """One on each of so many new networks, not yet plugged. Neutron binds a port before Nova plugs it."""
         made = [Network(cidrs, 1500) for _ in range(networks)]
         ports = [Port(network, network.allocate()[:1], **details) for network in made]
         for port in ports:
-            self.cloud.ovn.nbctl(*self.cloud.network_words(port.network), *self.cloud.port_words(port))
+            binding = self.cloud.bind_words(port) if bound else ()
+            self.cloud.ovn.nbctl(*self.cloud.network_words(port.network), *self.cloud.port_words(port), *binding)
         return [prepare(self.cloud, port) for port in ports]
 
     def plug(self, ports, interval=0.003):
@@ -60,14 +61,13 @@ class Side:
         return port.guest
 
 
-def _one_at_a_time(side, cidrs, count):
-    """The median wait, and the agent's mean CPU time for each plug."""
+def _one_at_a_time(side, cidrs, count, bound=True):
+    """The median wait, and the agent's mean CPU time for each port, from before it exists."""
     waits, cpu = [], 0.0
     for _ in range(count):
-        ports, pids = side.ports(1, cidrs), side.pids()
-        side.cloud.ovn.nbctl("--wait=hv", "sync")
+        pids = side.pids()
         before = cpu_seconds(pids)
-        waits.append(side.plug(ports))
+        waits.append(side.plug(side.ports(1, cidrs, bound)))
         cpu += cpu_seconds(pids) - before
     return statistics.median(waits), cpu / count
 
@@ -109,18 +109,24 @@ def _measure(name):
         say(f"{name}: plugging one network at a time")
         side = Side(lab, name)
         side.warm()
-        found["plug"], found["plug cpu"] = _one_at_a_time(side, ("10.0.0.0/24",), PLUGS)
-        found["wide"], found["wide cpu"] = _one_at_a_time(side, WIDE, 5)
-    bursts = []
-    for _ in range(1 if name == "stock" else 3):
+        found["plug"], found["plug cpu"] = _one_at_a_time(side, WIDE[:1], PLUGS)
+        found["plug, unbound"], _ = _one_at_a_time(side, WIDE[:1], PLUGS, bound=False)
+    for key, bound in (("wide", True), ("wide, unbound", False)):
         with Lab() as lab:
-            say(f"{name}: 20 networks at once")
             side = Side(lab, name)
             side.warm()
-            bursts.append(side.plug(side.ports(20), 0.02))
-            tools.settle(tools.machine_cpu, 3)
-            found["memory"], found["processes"] = pss_mib(side.pids()), len(side.pids())
-    found["burst"] = statistics.median(bursts)
+            found[key], found[f"{key} cpu"] = _one_at_a_time(side, WIDE, 5, bound)
+    for key, bound in (("burst", True), ("burst, unbound", False)):
+        say(f"{name}: 20 networks at once")
+        bursts = []
+        for _ in range(3):
+            with Lab() as lab:
+                side = Side(lab, name)
+                side.warm()
+                bursts.append(side.plug(side.ports(20, bound=bound), 0.02))
+                tools.settle(tools.machine_cpu, 3)
+                found["memory"], found["processes"] = pss_mib(side.pids()), len(side.pids())
+        found[key] = statistics.median(bursts)
     rates = []
     for workers in (0, 2, 4) if name == "stock" else (0,):
         with Lab() as lab:
@@ -146,7 +152,7 @@ def _measure(name):
         side.start()
         [port] = side.ports(1, instance_id=instance.id, project_id=instance.project_id)
         side.plug([port], 0.5)
-        found["crawl"] = statistics.median(cloud_init.crawl(port.guest).seconds for _ in range(5))
+        found["crawl"] = statistics.median(cloud_init.crawl(port.guest).seconds for _ in range(11))
     say(f"{name}: {found}")
     return found
 
@@ -164,6 +170,9 @@ def run(plot):
         ("plug", "Plug to first answer, new network", ms),
         ("wide", "The same with 1,700 subnets", ms),
         ("burst", "20 new networks at once, until the last answers", ms),
+        ("plug, unbound", "With no binding beforehand: one new network", ms),
+        ("wide, unbound", "With no binding beforehand: 1,700 subnets", ms),
+        ("burst, unbound", "With no binding beforehand: 20 networks", ms),
         ("start", "Cold start with 200 ports, until all networks answer", ms),
         ("memory", "Memory (PSS), 21 networks", "{:.0f} MiB".format),
         ("processes", "Processes, 21 networks", str),
@@ -176,6 +185,6 @@ def run(plot):
             label, show(stock[key]), show(ours[key]), f"{gains[label]:.1f}x", ms(floors[key]) if key in floors else ""
         )
     for key, label in (("plug cpu", "1 subnet"), ("wide cpu", "1,700 subnets")):
-        table.add(f"Doorstep's own CPU time for a plug, {label}", "", ms(ours[key]), "", "")
+        table.add(f"Doorstep's own CPU time for a port, {label}", "", ms(ours[key]), "", "")
     plot(gains)
     return table

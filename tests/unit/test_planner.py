@@ -41,6 +41,7 @@ class Host(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.ports, self.listeners, self.secret = {}, {}, "first"
+        self.inherit = True
         self.planner, self.plan, self.switch = Planner(), None, switch_with([])
         self.held, self.draining, self.owners = {}, set(), {}
         self.flows, self.map, self.table = {}, {}, Table()
@@ -59,6 +60,16 @@ class Host(RuleBasedStateMachine):
             k: v for k, v in self.ports.items() if isinstance(v, Skipped) or (v.mac, v.way_in) != (mac, way_in)
         }
         self.ports[port.port_id] = port
+
+    @rule(number=few, parent=st.integers(0, 4), project=st.sampled_from("pq"))
+    def subport_arrives_or_changes(self, number, parent, project):
+        way_in, name = MetadataPort("meta0", "fa:16:3e:00:01:00"), f"sub{number}"
+        mac = f"fa:16:3e:00:02:0{number}"
+        self.ports[name] = Port(name, project, "net0", mac, ("10.0.0.9",), way_in, None, parent_port_id=f"port{parent}")
+
+    @rule(inherit=st.booleans())
+    def subport_identity_changes(self, inherit):
+        self.inherit = inherit
 
     @rule(number=st.integers(0, 4), skipped=st.booleans())
     def port_leaves_or_goes_bad(self, number, skipped):
@@ -106,7 +117,7 @@ class Host(RuleBasedStateMachine):
         assert self.flows == {flow.match: (flow.cookie, flow.actions) for flow in wanted_flows}
         assert self.map == {key: value for group in fresh.guests_map.values() for key, value in group.items()}
         assert self.table.sections == fresh.responder_table
-        assert self.table.slots.keys() == set(fresh.slots.values())
+        assert self.table.slots.keys() == {each.slot for guest in fresh.guests.values() for each in guest.leases}
 
     @invariant()
     def a_slot_keeps_its_owner_until_it_has_drained(self):
@@ -116,7 +127,7 @@ class Host(RuleBasedStateMachine):
                 assert self.owners.setdefault(lease.slot, owner) == owner
 
     def make_plan(self, planner, held, reserved):
-        options = replace(SETTINGS, nova=replace(SETTINGS.nova, secret=self.secret))
+        options = replace(SETTINGS, nova=replace(SETTINGS.nova, secret=self.secret), subports_inherit=self.inherit)
         offer = Offer(options, (), Credentials(), tuple(self.listeners.values()))
         return planner.plan(Snapshot(dict(self.ports)), self.switch, offer, ENVIRONMENT, held, reserved)
 
@@ -131,13 +142,25 @@ class Host(RuleBasedStateMachine):
 
 
 TestHost = Host.TestCase
-TestHost.settings = settings(max_examples=60, stateful_step_count=30)
+TestHost.settings = settings(max_examples=100, stateful_step_count=40)
 
 
 def test_a_reserved_slot_is_passed_over_and_a_full_pool_refuses():
     assert slots.assign([4], {}, ()) == {4: 5}
     assert slots.assign([4, 4 + SLOT_COUNT], {}, {5}) == {4: 6, 4 + SLOT_COUNT: 7}
     assert slots.assign([4, 9], {4: 77}, range(SLOT_COUNT + 1)) == {4: 77}
+
+
+def test_two_ports_with_one_hash_get_no_slot_until_one_leaves(monkeypatch):
+    monkeypatch.setattr(slots, "claims_of", lambda port: (("10.0.0.5", 7),))
+    host = Host()
+    for number in (0, 1):
+        host.port_arrives_or_changes(number, number, 0, number, ovn=True, vlans=set())
+        host.reconcile()
+    assert (host.plan.guests, host.plan.skipped.keys()) == ({}, {"port0", "port1"})
+    host.port_leaves_or_goes_bad(0, skipped=False)
+    host.reconcile()
+    assert host.plan.guests.keys() == {"port1"}
 
 
 def test_an_identity_too_long_for_a_proxy_header_is_left_empty_and_never_cut():

@@ -23,7 +23,7 @@ from doorstep.cutover import stock_agent
 from doorstep.errors import HostError
 from doorstep.host import commands, services
 from doorstep.model import text
-from doorstep.model.ports import MetadataPort, Snapshot
+from doorstep.model.ports import Snapshot
 from doorstep.model.switch import Switch
 from doorstep.model.trouble import Trouble
 from doorstep.ovsdb import database
@@ -65,8 +65,8 @@ class Agent:
         self.progress = report.Progress()
         self.timings = Timings()
         self._saver, self._notifier = report.Saver(self.directory), Notifier()
-        # The stock agent's interfaces that hold metadata ports.
-        self._holders: set[str] = set()
+        # How many metadata ports the stock agent's interfaces hold.
+        self._holders = 0
         self._source: OvnSource | OvsSource | None = None
         self._liveness: Liveness | None = None
         self._offer: Offer | None = None
@@ -127,8 +127,8 @@ class Agent:
         started = time.monotonic()
         self._outcome = self.reconciler.reconcile(snapshot, switch, offer)
         self.timings.record(started, self._outcome)
-        ways_in = (guest.port.way_in for guest in self._outcome.plan.guests.values()) if self._outcome.plan else ()
-        self._holders = {each.held_by for each in ways_in if isinstance(each, MetadataPort) and each.held_by}
+        plan = self._outcome.plan
+        self._holders = sum(plan.plugs[name].iface_id is None for name in plan.veths) if plan else 0
 
     def _is_serving(self) -> bool:
         """While a stock agent has a part in it, the liveness keys are that agent's."""
@@ -179,9 +179,7 @@ class Agent:
                 message = f"no connection to the Southbound database at {connection.remotes}; known ports are served"
                 troubles.append(Trouble("southbound_away", message))
         if self._holders:
-            message = (
-                f"the stock agent's interfaces hold metadata ports ({len(self._holders)}); run `doorstep takeover`"
-            )
+            message = f"the stock agent's interfaces hold metadata ports ({self._holders}); run `doorstep takeover`"
             troubles.append(Trouble("stock_agent", message))
         self.progress = report.Progress(driver, self.reconciler.gateway.namespace, self._outcome, tuple(troubles))
         summary = troubles[0].message if troubles else f"ports served: {len(self._outcome.ready)}"

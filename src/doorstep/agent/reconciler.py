@@ -15,7 +15,9 @@ import pwd
 import time
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import compress
 
+from doorstep.changes import changed_keys
 from doorstep.config import state
 from doorstep.config.settings import Settings
 from doorstep.config.state import StateDirectory
@@ -32,7 +34,7 @@ from doorstep.model.trouble import Trouble
 from doorstep.ovsdb.database import Operation
 from doorstep.plan import slots, wiring
 from doorstep.plan.haproxy.syntax import Environment
-from doorstep.plan.host import FlowGroups, Offer, Plan, Planner
+from doorstep.plan.host import SHARED, FlowGroups, Offer, Plan, Planner
 from doorstep.plan.revocation import Connection, forbidden, retired_ports
 from doorstep.sources.local import LocalDatabase
 
@@ -165,14 +167,14 @@ class Reconciler:
                 self._steering_table(each.bridge)
 
     def _withdraw(self, plan: Plan, held: Mapping[int, int]) -> None:
-        freed = {claim: held[claim] for claim in held.keys() - plan.slots.keys()}
+        freed = {claim: held[claim] for claim in changed_keys(held, plan.slots) if claim not in plan.slots}
         self._held = plan.slots
         if not freed:
             return
         self._draining.update(freed.values())
         self._sweep_due = 0.0
         before = self._plan.guests if self._plan else {}
-        owners = [port_id for port_id, guest in before.items() if plan.guests.get(port_id) is not guest]
+        owners = changed_keys(before, plan.guests) & before.keys()
         with self._step("flows"):
             self._flows.withdraw({slots.cookie(*each) for each in freed.items()}, owners)
 
@@ -207,7 +209,8 @@ class Reconciler:
         if wiring.GATEWAY_PORT in switch.own_interfaces and switch.own_interfaces[wiring.GATEWAY_PORT].ofport:
             with self._step("flows"):
                 self._flows.apply(groups)
-                ready = {port_id for port_id in plan.guests if groups.get(port_id)}
+                ready = set(compress(groups, groups.values()))
+                ready.discard(SHARED)
         for name in plan.steering.keys() | self._steering.keys():
             if not self._steer(name, plan.steering.get(name, {}), switch):
                 ready.difference_update(plan.steering.get(name, ()))

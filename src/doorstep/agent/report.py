@@ -26,6 +26,8 @@ from doorstep.plan.wiring import Attachment
 LOG = logging.getLogger(__name__)
 # The report is saved in a pause between changes, so that it delays no port.
 _QUIET_SECONDS, _MOST_UNSAVED_SECONDS = 1.0, 30.0
+# Its cost grows with the ports, and so does the time between two saves.
+_REST_SECONDS_PER_PORT = 0.03
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +83,7 @@ class Saver:
         self._directory = directory
         self._outcome = Outcome()
         self._content: object = None
-        self._changed_at = 0.0
+        self._changed_at = self._resting_until = 0.0
         self._unsaved_since: float | None = None
 
     def follow(self, progress: Progress, at_once: bool = False) -> None:
@@ -94,8 +96,9 @@ class Saver:
             self._content = content
         if self._unsaved_since is None or outcome.plan is None:
             return
-        if at_once or now - self._changed_at >= _QUIET_SECONDS or now - self._unsaved_since >= _MOST_UNSAVED_SECONDS:
-            self._unsaved_since = None
+        is_due = now - self._changed_at >= _QUIET_SECONDS or now - self._unsaved_since >= _MOST_UNSAVED_SECONDS
+        if at_once or (is_due and now >= self._resting_until):
+            self._unsaved_since, self._resting_until = None, now + _REST_SECONDS_PER_PORT * len(outcome.plan.guests)
             with contextlib.suppress(HostError):
                 self._directory.write(SAVED_REPORT, json.dumps(describe(progress)).encode())
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
+from doorstep.changes import changed_keys
 from doorstep.errors import HostError
 from doorstep.host import commands
 from doorstep.host.flow_counter import FlowCounter
@@ -120,6 +121,6 @@ class FlowTable:
 
 def flow_changes(before: Groups, after: Groups) -> tuple[set[Flow], set[Flow]]:
     """The flows to delete, and then to add."""
-    old = {flow for owner, flows in before.items() if after.get(owner) is not flows for flow in flows}
-    new = {flow for owner, flows in after.items() if before.get(owner) is not flows for flow in flows}
+    owners = changed_keys(before, after)
+    old, new = ({flow for owner in owners for flow in groups.get(owner, ())} for groups in (before, after))
     return old - new, new - old

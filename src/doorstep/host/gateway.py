@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from doorstep import netns
+from doorstep.changes import changed_keys
 from doorstep.host import commands, links
 from doorstep.model import addresses
 from doorstep.plan.guests import USUAL_MTU
@@ -69,9 +70,11 @@ class Gateway:
         """So that nothing larger than a guest's MTU is sent to it."""
         if self._routes is None:
             self._routes = self._read_routes()
-        lines = [f"route delete {prefix}" for prefix in self._routes.keys() - mtus.keys() if self._can_route(prefix)]
-        changed = {prefix: mtu for prefix, mtu in mtus.items() if self._routes.get(prefix) != mtu}
-        lines += [self._route(prefix, mtu) for prefix, mtu in changed.items() if self._can_route(prefix)]
+        lines = [
+            self._route(prefix, mtus[prefix]) if prefix in mtus else f"route delete {prefix}"
+            for prefix in changed_keys(self._routes, mtus)
+            if self._routes.get(prefix) != mtus.get(prefix) and self._can_route(prefix)
+        ]
         self._routes = None
         commands.ip(lines, self.namespace)
         self._routes = mtus

@@ -10,6 +10,7 @@ import re
 import time
 from collections.abc import Mapping, Sequence
 
+from doorstep.changes import changed_keys
 from doorstep.config import state
 from doorstep.config.state import StateDirectory
 from doorstep.errors import HostError
@@ -205,6 +206,6 @@ class Proxy:
 
 def map_changes(before: Groups, after: Groups) -> tuple[dict[str, str], dict[str, str]]:
     """The entries that differ, as they were and as they will be."""
-    old = {pair for owner, group in before.items() if after.get(owner) is not group for pair in group.items()}
-    new = {pair for owner, group in after.items() if before.get(owner) is not group for pair in group.items()}
+    owners = changed_keys(before, after)
+    old, new = ({pair for owner in owners for pair in groups.get(owner, {}).items()} for groups in (before, after))
     return dict(old - new), dict(new - old)

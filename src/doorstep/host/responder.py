@@ -7,6 +7,7 @@ import socket
 from collections.abc import Mapping
 
 from doorstep import __version__
+from doorstep.changes import changed_keys
 from doorstep.config import state
 from doorstep.config.state import StateDirectory
 from doorstep.errors import HostError
@@ -134,9 +135,6 @@ def table_changes(before: Table, after: Table) -> dict[str, object]:
     update: dict[str, object] = {}
     for name, new in after.items():
         old = before.get(name, {})
-        if new is not old:
-            changes: dict[str, object] = dict.fromkeys(old.keys() - new.keys())
-            changes |= {key: value for key, value in new.items() if old.get(key) is not value and old.get(key) != value}
-            if changes:
-                update[name] = changes
+        if changes := {key: new.get(key) for key in changed_keys(old, new) if old.get(key) != new.get(key)}:
+            update[name] = changes
     return update

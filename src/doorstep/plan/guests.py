@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
-from doorstep.memo import Memo
+from doorstep.changes import Memo, Ties, changed_keys, patched
 from doorstep.model.addresses import slot_prefix
 from doorstep.model.ports import BridgePort, Port, Skipped, Snapshot
 from doorstep.model.table import Json
@@ -54,20 +55,56 @@ class Context:
     held_slots: Mapping[int, int]
     reserved_slots: Container[int]
 
+    @property
+    def options(self) -> tuple[str, bool, str]:
+        return self.secret, self.subports_inherit, self.integration_bridge
+
 
 class GuestsPlanner:
-    """A pure function of its arguments. It is an object only to reuse the work for unchanged ports."""
+    """A pure function of its arguments. It is an object only to plan again no port that a change cannot reach."""
 
     def __init__(self) -> None:
+        self._last = GuestsPlan({}, {}, {}, {}, {})
+        self._ports: Mapping[str, Port | Skipped] = {}
+        # None when the next plan must be made whole.
+        self._context: Context | None = None
+        self._ties = Ties()
         self._subport = Memo(_with_identity_of)
         self._basics = Memo(_basics)
         self._guest = Memo(_guest)
         self._trunks = Memo(identity.trunks_entry)
 
     def plan(self, snapshot: Snapshot, context: Context) -> GuestsPlan:
-        ports, skipped = self._admit(snapshot, context.subports_inherit)
+        ports = snapshot.ports
+        changed = changed_keys(self._ports, ports)
+        renumbered = self._renumbered(context)
+        changed.update(ports if renumbered is None else renumbered)
+        stale = self._ties.retie({port_id: _ties_of(ports.get(port_id)) for port_id in changed})
+        self._ports, self._context = ports, context
+        self._last = self._replan(stale, snapshot, context, whole=renumbered is None)
+        return self._last
+
+    def _renumbered(self, context: Context) -> list[str] | None:
+        """The ports whose attachment has new OpenFlow numbers, or None if the change concerns all."""
+        before = self._context
+        if before is None or before.options != context.options or context.held_slots != self._last.slots:
+            return None
+        names = {name for name, _ in before.ofports.items() ^ context.ofports.items()}
+        if GATEWAY_PORT in names:
+            return None
+        guests = self._last.guests.items() if names else ()
+        return [key for key, each in guests if each.attachment.outer in names or each.attachment.inner in names]
+
+    def _replan(self, stale: list[str], snapshot: Snapshot, context: Context, whole: bool) -> GuestsPlan:
+        last = self._last
+        ports, skipped = self._admit(stale, snapshot.ports, context.subports_inherit)
         basics = [self._basics(port.port_id, port, context.integration_bridge) for port in ports]
         claims = [claim for each in basics for claim in each.claims]
+        former = [last.guests[port_id] for port_id in stale if port_id in last.guests]
+        freed = set(last.slots) if whole else {lease.claim for guest in former for lease in guest.leases}
+        if any(claim in last.slots and claim not in freed for claim in claims):
+            # A hash that another port has too.
+            return self._replan(sorted({*stale, *snapshot.ports}), snapshot, context, whole=True)
         assigned = slots.assign(claims, context.held_slots, context.reserved_slots)
         contested = _repeated(claims) if len(assigned) < len(claims) else frozenset[int]()
 
@@ -76,40 +113,60 @@ class GuestsPlanner:
             if each.port.trunk and each.machine:
                 parents[each.machine].append(each.port)
 
-        guests = {}
-        early = (wiring.attachment_for(each, context.integration_bridge) for each in snapshot.awaited)
-        attachments = {each.inner: each for each in early}
+        fresh = {}
         ofport = context.ofports.get
         for each in basics:
             port, attachment = each.port, each.attachment
             numbers = tuple([assigned.get(claim, 0) for claim in each.claims])
             if 0 in numbers or (contested and not contested.isdisjoint(each.claims)):
                 skipped[port.port_id] = _skip(port, "no slot is free for one of its addresses")
+                # Any other port's leaving may make room.
+                self._context = None
                 continue
-            attachments[attachment.inner] = attachment
             ofports = ofport(attachment.outer), ofport(attachment.inner), ofport(GATEWAY_PORT)
             has_trunks = each.machine in parents
-            guests[port.port_id] = self._guest(port.port_id, each, numbers, ofports, has_trunks, context.secret)
+            fresh[port.port_id] = self._guest(port.port_id, each, numbers, ofports, has_trunks, context.secret)
 
+        machines = list(last.trunks) if whole else [name for each in former if (name := identity.machine_of(each.port))]
         trunks = {machine: self._trunks(machine, each) for machine, each in parents.items()}
-        for memo in (self._subport, self._basics, self._guest, self._trunks):
-            memo.end_round()
-        return GuestsPlan(guests, skipped, assigned, attachments, trunks)
+        self._trunks.end_round(machines)
+        for memo in (self._subport, self._basics, self._guest):
+            memo.end_round(stale)
+        guests = patched(last.guests, stale, fresh)
+        early = [wiring.attachment_for(each, context.integration_bridge) for each in snapshot.awaited]
+        attachments = {each.inner: each for each in (*early, *map(attrgetter("attachment"), guests.values()))}
+        return GuestsPlan(
+            guests=guests,
+            skipped=patched(last.skipped, stale, skipped),
+            slots=patched(last.slots, freed, assigned),
+            attachments=attachments,
+            trunks=patched(last.trunks, machines, trunks),
+        )
 
-    def _admit(self, snapshot: Snapshot, subports_inherit: bool) -> tuple[list[Port], dict[str, Skipped]]:
+    def _admit(
+        self, port_ids: list[str], known: Mapping[str, Port | Skipped], subports_inherit: bool
+    ) -> tuple[list[Port], dict[str, Skipped]]:
         ports, skipped = [], {}
-        for port_id, port in snapshot.ports.items():
+        for port_id in filter(known.__contains__, port_ids):
+            port = known[port_id]
             if isinstance(port, Skipped):
                 skipped[port_id] = port
             elif port.parent_port_id is None or not subports_inherit:
                 ports.append(port)
-            elif isinstance(parent := snapshot.ports.get(port.parent_port_id), Port):
+            elif isinstance(parent := known.get(port.parent_port_id), Port):
                 whose = parent.project_id, parent.instance_id, parent.vouched
                 ports.append(self._subport(port_id, port, *whose))
             else:
                 # Served without an identity, it would get a 404, which guests take as final.
                 skipped[port_id] = _skip(port, f"its parent {port.parent_port_id} is not served")
         return ports, skipped
+
+
+def _ties_of(port: Port | Skipped | None) -> list[str]:
+    """A subport may take its parent's identity, and all of a VM's ports are told of its trunks."""
+    if isinstance(port, Port):
+        return list(filter(None, [port.port_id, port.parent_port_id, identity.machine_of(port)]))
+    return [port.port_id] if port else []
 
 
 @dataclass(frozen=True, slots=True)

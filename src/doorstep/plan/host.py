@@ -1,11 +1,12 @@
 """The whole host's plan: what every driver is to make true."""
 
 from collections import defaultdict
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
+from doorstep.changes import Memo, changed_keys, patched
 from doorstep.config.settings import Settings
-from doorstep.memo import Memo
 from doorstep.model import table
 from doorstep.model.channels import Endpoint
 from doorstep.model.ports import Skipped, Snapshot
@@ -16,9 +17,10 @@ from doorstep.plan.flows import Flow
 from doorstep.plan.guests import Context, Guest, GuestsPlan, GuestsPlanner
 from doorstep.plan.haproxy.config import ProxyConfig, proxy_config
 from doorstep.plan.haproxy.syntax import Environment
-from doorstep.plan.wiring import GATEWAY_PORT, Plug
+from doorstep.plan.wiring import GATEWAY_PORT, Attachment, Plug
 
-FlowGroups = dict[str, tuple[Flow, ...]]
+Value = TypeVar("Value")
+FlowGroups = Mapping[str, tuple[Flow, ...]]
 # The group of the flows that belong to no port. No port can have this name.
 SHARED = " shared"
 
@@ -55,11 +57,31 @@ class Plan:
     steering: Mapping[str, FlowGroups]
 
 
+class _Gathered(Generic[Value]):
+    """One mapping of all guests' entries, whose keys no two guests share."""
+
+    def __init__(self, entries_of: Callable[[Guest], Mapping[str, Value]]) -> None:
+        self._entries_of = entries_of
+        self._entries: Mapping[str, Value] = {}
+
+    def follow(self, gone: Iterable[Guest], come: Iterable[Guest]) -> Mapping[str, Value]:
+        stale = [key for guest in gone for key in self._entries_of(guest)]
+        fresh = {key: value for guest in come for key, value in self._entries_of(guest).items()}
+        self._entries = patched(self._entries, stale, fresh)
+        return self._entries
+
+
 class Planner:
     """A pure function of its arguments. It is an object only to reuse the work for what is unchanged."""
 
     def __init__(self) -> None:
         self._guests = GuestsPlanner()
+        self._last_guests: Mapping[str, Guest] = {}
+        self._routes = _Gathered(lambda guest: guest.routes)
+        self._map_entries = _Gathered(lambda guest: {guest.port.port_id: guest.map_entries})
+        self._table_entries = _Gathered(lambda guest: {guest.key: guest.table_entry})
+        self._flows = _Gathered(lambda guest: {guest.port.port_id: guest.flows})
+        self._wiring = Memo(_wiring)
         self._services = Memo(_services)
         self._grants = Memo(channels.grants_for)
 
@@ -83,14 +105,15 @@ class Planner:
             reserved_slots=reserved_slots,
         )
         planned = self._guests.plan(snapshot, context)
-        guests = planned.guests.values()
+        before, after = self._last_guests, planned.guests
+        self._last_guests, changed = after, changed_keys(before, after)
+        gone, come = ([guests[key] for key in changed if key in guests] for guests in (before, after))
+        veths, plugs = self._wiring(None, planned.attachments)
         proxy, responder_settings, channel_entries = self._services(None, offer, environment)
-        ports = [guest.port for guest in guests] if offer.listeners else []
+        ports = [guest.port for guest in after.values()] if offer.listeners else []
         audiences = frozenset([(port.network_id, port.project_id, port.api_channels) for port in ports])
         grants = self._grants(None, offer.listeners, audiences)
-        self._services.end_round()
-        self._grants.end_round()
-        own_flows = {port_id: guest.flows for port_id, guest in planned.guests.items()}
+        own_flows = {**self._flows.follow(gone, come)}
         if GATEWAY_PORT in ofports:
             own_flows[SHARED] = flows.gateway_flows(ofports[GATEWAY_PORT])
         return Plan(
@@ -99,15 +122,15 @@ class Planner:
             listeners=offer.listeners,
             channels_digest=offer.channels_digest,
             slots=planned.slots,
-            veths={each.outer: each.inner for each in planned.attachments.values() if not each.is_patch},
-            plugs=wiring.plugs_for(planned.attachments.values()),
-            routes={prefix: mtu for guest in guests for prefix, mtu in guest.routes.items()},
+            veths=veths,
+            plugs=plugs,
+            routes=self._routes.follow(gone, come),
             proxy=proxy,
-            guests_map={port_id: guest.map_entries for port_id, guest in planned.guests.items()},
+            guests_map=self._map_entries.follow(gone, come),
             grants=grants,
             responder_table={
                 table.SETTINGS: responder_settings,
-                table.GUESTS: {guest.key: guest.table_entry for guest in guests},
+                table.GUESTS: self._table_entries.follow(gone, come),
                 table.TRUNKS: planned.trunks,
                 table.CHANNELS: channel_entries,
                 table.GRANTS: grants,
@@ -115,6 +138,11 @@ class Planner:
             flows=own_flows,
             steering=_steering(planned, ofports),
         )
+
+
+def _wiring(attachments: Mapping[str, Attachment]) -> tuple[Mapping[str, str], Mapping[str, Plug]]:
+    veths = {each.outer: each.inner for each in attachments.values() if not each.is_patch}
+    return veths, wiring.plugs_for(attachments.values())
 
 
 def _services(offer: Offer, environment: Environment) -> tuple[ProxyConfig, table.Json, table.Json]:
@@ -135,14 +163,15 @@ def _services(offer: Offer, environment: Environment) -> tuple[ProxyConfig, tabl
 
 
 def _steering(planned: GuestsPlan, ofports: Mapping[str, int]) -> dict[str, FlowGroups]:
-    by_bridge: dict[str, FlowGroups] = defaultdict(dict)
-    for port_id, guest in planned.guests.items():
+    by_bridge: dict[str, dict[str, tuple[Flow, ...]]] = defaultdict(dict)
+    patches = [each for each in planned.attachments.values() if each.is_patch]
+    for port_id, guest in planned.guests.items() if patches else ():
         if guest.attachment.is_patch:
             by_bridge[guest.attachment.bridge][port_id] = guest.steering
     for port_id, skipped in planned.skipped.items():
         if skipped.bridge_port:
             by_bridge[skipped.bridge_port.bridge][port_id] = steering.fence(skipped.bridge_port)
-    for each in planned.attachments.values():
-        if each.is_patch and each.outer in ofports:
+    for each in patches:
+        if each.outer in ofports:
             by_bridge[each.bridge][SHARED] = steering.patch_fence(ofports[each.outer])
     return dict(by_bridge)

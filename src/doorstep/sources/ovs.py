@@ -1,7 +1,7 @@
 """The ovs driver's source: the facts that Neutron's agent or `doorstep port add` put on local ports."""
 
+from doorstep.changes import Memo
 from doorstep.errors import InputError
-from doorstep.memo import Memo
 from doorstep.model import records, text
 from doorstep.model.ports import BridgePort, Port, Skipped, Snapshot, Trunk, addresses_of, checked_instance
 from doorstep.model.switch import Interface, Switch

@@ -1,11 +1,11 @@
 """Joins bindings, localports and local interfaces into ports. No I/O."""
 
 from collections import defaultdict
-from collections.abc import Collection, Container, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Container, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
 
+from doorstep.changes import Memo, Ties, changed_keys, patched
 from doorstep.errors import InputError
-from doorstep.memo import Memo
 from doorstep.model import text
 from doorstep.model.ports import MetadataPort, Port, Skipped, Trunk, addresses_of, checked_instance
 from doorstep.model.records import MAX_SUBPORTS, SubportFacts
@@ -17,46 +17,74 @@ _WAITING = "waiting for the Southbound database"
 
 @dataclass(frozen=True, slots=True)
 class Knowledge:
-    chassis: int | None
+    chassis: int | None = None
     # By iface-id.
-    interfaces: Mapping[str, Interface]
-    bindings: Mapping[str, Binding]
-    localports: Collection[Localport]
+    interfaces: Mapping[str, Interface] = field(default_factory=dict)
+    bindings: Mapping[str, Binding] = field(default_factory=dict)
+    localports: Mapping[str, Localport] = field(default_factory=dict)
     # Names whose row and subports have all arrived, if they exist.
-    received: Container[str]
+    received: frozenset[str] = frozenset()
     # Datapaths whose localports have all arrived, if they exist.
-    searched: Container[int]
+    searched: frozenset[int] = frozenset()
+    # Every row arrives, so the two above say nothing.
+    has_all: bool = False
 
 
 class Joiner:
+    """Works out again only the ports that a change can reach."""
+
     def __init__(self) -> None:
+        self.ports: Mapping[str, Port | Skipped] = {}
+        # For each port that is on this host or bound to it: its datapath, and those of its subports.
+        self.datapaths: Mapping[str, frozenset[int]] = {}
+        self._awaited: Mapping[str, int] = {}
+        self._known = Knowledge()
+        self._by_datapath: dict[int, Localport] = {}
+        self._ties = Ties()
         self._port = Memo(_port)
         self._subport = Memo(_subport_facts)
-        self._served: Container[str] = ()
 
-    def join(self, known: Knowledge, local: Mapping[str, list[Binding]]) -> dict[str, Port | Skipped]:
-        """`local` is what `local_bindings` found."""
-        localports = _by_datapath(known.localports)
-        holders = {
-            each.name: known.interfaces[each.name].name for each in known.localports if each.name in known.interfaces
-        }
+    def follow(self, known: Knowledge) -> None:
+        changed, self._known = _changed_names(self._known, known), known
+        if not changed:
+            return
+        self._by_datapath = {each.datapath: each for _, each in sorted(known.localports.items(), reverse=True)}
+        names = self._ties.retie({name: _ties_of(known.bindings.get(name)) for name in changed})
+        bindings = [known.bindings[name] for name in names if name in known.bindings]
+        local = _local_bindings(known, bindings)
+        awaited = {each.name: each.datapath for each in bindings if _is_awaited(known, each)}
+        datapaths = {name: frozenset([datapath]) for name, datapath in awaited.items()}
+        for name, children in local.items():
+            datapaths[name] = frozenset([each.datapath for each in (known.bindings[name], *children)])
+        self.ports = patched(self.ports, names, _without_binding(known, names, local) | self._join(known, local))
+        self.datapaths = patched(self.datapaths, names, datapaths)
+        self._awaited = patched(self._awaited, names, awaited)
+        self._port.end_round(names)
+        self._subport.end_round(names)
+
+    def awaited(self) -> frozenset[MetadataPort]:
+        found = filter(None, map(self._by_datapath.get, self._awaited.values()))
+        return frozenset(MetadataPort(each.name, each.mac) for each in found if each.name not in self._known.interfaces)
+
+    def _join(self, known: Knowledge, local: Mapping[str, list[Binding]]) -> dict[str, Port | Skipped]:
+        localports = self._by_datapath
         rivals = _mac_rivals(
             binding for name, children in local.items() for binding in (known.bindings[name], *children)
         )
-        ports = _without_binding(known, local, holders)
+        ports: dict[str, Port | Skipped] = {}
 
         def add(binding: Binding, interface: Interface | None, subports: tuple[SubportFacts, ...]) -> None:
             localport = localports.get(binding.datapath)
-            holder = holders.get(localport.name) if localport else None
+            holder = _name(known.interfaces.get(localport.name)) if localport else None
             rival = rivals.get(binding.name)
             ports[binding.name] = self._port(binding.name, binding, interface, localport, holder, rival, subports)
 
         for name, children in local.items():
             binding, interface = known.bindings[name], known.interfaces.get(name)
-            settled = [child for child in children if child.datapath in known.searched]
+            settled = [child for child in children if known.has_all or child.datapath in known.searched]
             # A guest's first documents must have all its VLANs.
-            complete = name in known.received and binding.datapath in known.searched
-            if name not in self._served and not (complete and len(settled) == len(children)):
+            complete = name in known.received and binding.datapath in known.searched and len(settled) == len(children)
+            if not (complete or known.has_all or isinstance(self.ports.get(name), Port)):
                 ports[name] = Skipped(name, _WAITING, binding.device_id, _name(interface), waiting=True)
                 continue
             listed = [child for child in settled if child.tag and text.is_token(child.name)][:MAX_SUBPORTS]
@@ -64,20 +92,39 @@ class Joiner:
             add(binding, interface, subports)
             for child in listed:
                 add(child, None, ())
-        self._served = {name for name, port in ports.items() if isinstance(port, Port)}
-        self._port.end_round()
-        self._subport.end_round()
         return ports
 
 
-def local_bindings(known: Knowledge) -> dict[str, list[Binding]]:
+def _changed_names(before: Knowledge, after: Knowledge) -> set[str]:
+    names = changed_keys(before.bindings, after.bindings) | changed_keys(before.interfaces, after.interfaces)
+    names |= changed_keys(before.localports, after.localports)
+    datapaths = {each.localports[name].datapath for each in (before, after) for name in each.localports.keys() & names}
+    if before.received is not after.received:
+        names |= before.received ^ after.received
+    if before.chassis != after.chassis:
+        names.update(after.bindings)
+    elif datapaths := datapaths | (before.searched ^ after.searched):
+        names.update(name for name, binding in after.bindings.items() if binding.datapath in datapaths)
+    return names
+
+
+def _ties_of(binding: Binding | None) -> list[Hashable]:
+    """A trunk's ports depend on each other, and so do those that claim one MAC."""
+    if binding is None:
+        return []
+    macs = filter(None, {binding.mac, *binding.claimed_macs})
+    return [binding.parent or binding.name, *((binding.datapath, mac) for mac in macs)]
+
+
+def _local_bindings(known: Knowledge, bindings: Iterable[Binding]) -> dict[str, list[Binding]]:
     """The names of this host's ports, each with its subports.
 
     `chassis` is emptied whenever ovn-controller restarts, so it only counts when it names another host.
     """
     local: dict[str, list[Binding]] = {}
     children = defaultdict(list)
-    for name, binding in known.bindings.items():
+    for binding in bindings:
+        name = binding.name
         if binding.parent:
             children[binding.parent].append(binding)
         elif binding.external:
@@ -88,36 +135,22 @@ def local_bindings(known: Knowledge) -> dict[str, list[Binding]]:
     return local
 
 
-def awaited_bindings(known: Knowledge) -> list[Binding]:
+def _is_awaited(known: Knowledge, binding: Binding) -> bool:
     """Neutron binds a port seconds before Nova plugs it, which is time to attach its network."""
-    return [
-        binding
-        for name, binding in known.bindings.items()
-        if name not in known.interfaces and known.chassis in binding.other_chassis and not binding.parent
-    ]
-
-
-def metadata_ports(known: Knowledge, bindings: Collection[Binding]) -> frozenset[MetadataPort]:
-    """Those that no other interface holds."""
-    localports = _by_datapath(known.localports) if bindings else {}
-    found = filter(None, (localports.get(binding.datapath) for binding in bindings))
-    return frozenset(MetadataPort(each.name, each.mac) for each in found if each.name not in known.interfaces)
-
-
-def _by_datapath(localports: Iterable[Localport]) -> dict[int, Localport]:
-    return {each.datapath: each for each in sorted(localports, key=lambda each: each.name, reverse=True)}
+    return known.chassis in binding.other_chassis and not binding.parent and binding.name not in known.interfaces
 
 
 def _has_left(binding: Binding, chassis: int | None) -> bool:
     return chassis is not None and binding.chassis not in (None, chassis) and chassis not in binding.other_chassis
 
 
-def _without_binding(known: Knowledge, local: Container[str], holders: Container[str]) -> dict[str, Port | Skipped]:
+def _without_binding(known: Knowledge, names: Iterable[str], local: Container[str]) -> dict[str, Port | Skipped]:
     ports: dict[str, Port | Skipped] = {}
-    for name, interface in known.interfaces.items():
-        if name in local or name in holders:
+    for name in names:
+        interface = known.interfaces.get(name)
+        if interface is None or name in local or name in known.localports:
             continue
-        if name not in known.received:
+        if not (known.has_all or name in known.received):
             reason = _WAITING
         elif name in known.bindings:
             reason = "the port is bound to another chassis, or is not a VM's"

@@ -6,12 +6,13 @@ pick, so its name comes from a one-off `select`, and is then watched like any ot
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from uuid import UUID
 
+from doorstep.changes import Ties, changed_keys, patched
 from doorstep.config.settings import Southbound
 from doorstep.errors import InputError
 from doorstep.model import records
@@ -22,7 +23,7 @@ from doorstep.ovsdb.database import Clauses, Database, as_uuid, use_tls
 from doorstep.sources import credentials
 from doorstep.sources.ovn import bindings
 from doorstep.sources.ovn.bindings import Binding, Localport
-from doorstep.sources.ovn.ports import Joiner, Knowledge, awaited_bindings, local_bindings, metadata_ports
+from doorstep.sources.ovn.ports import Joiner, Knowledge
 
 _TABLE = "Port_Binding"
 # Each select scans the table. Past this many, one that lists every localport's name is cheaper.
@@ -88,8 +89,10 @@ class OvnSource:
         self._localports: dict[str, Localport] = {}
         self._joiner = Joiner()
         self._search = _LocalportSearch(database)
-        self._switch: Switch | None = None
-        self._interfaces: dict[str, Interface] = {}
+        self._switch = Switch({}, {}, {}, {})
+        # By iface-id, and the interfaces that share one.
+        self._interfaces: Mapping[str, Interface] = {}
+        self._namesakes = Ties()
         self._snapshot: Snapshot | None = None
         # What the condition asks for, and what the server has confirmed: names, and datapaths.
         self._asked: tuple[frozenset[str], frozenset[int], int | None] | None = None
@@ -102,9 +105,7 @@ class OvnSource:
         """The same object until something changes. None until all local ports are first known."""
         changed = self._read_changes() | self._search.take_news()
         if switch is not self._switch:
-            self._switch, interfaces = switch, _by_iface_id(switch)
-            changed |= interfaces != self._interfaces
-            self._interfaces = interfaces
+            changed |= self._follow_interfaces(switch)
         changed |= self._confirm() or self._asked is None
         while changed:
             self._recompute()
@@ -112,6 +113,19 @@ class OvnSource:
             changed = self._confirm()
         self._search.run()
         return self._snapshot
+
+    def _follow_interfaces(self, switch: Switch) -> bool:
+        before, after, bridge = self._switch.interfaces, switch.interfaces, switch.integration_bridge
+        changed = changed_keys(before, after) | set(after if bridge != self._switch.integration_bridge else ())
+        names = self._namesakes.retie({name: _iface_ids(after.get(name)) for name in changed})
+        present = [after[name] for name in names if name in after and after[name].bridge == bridge]
+        # A dead interface can linger beside the one that replaced it.
+        present.sort(key=lambda each: each.is_open)
+        fresh = {iface_id: each for each in present for iface_id in _iface_ids(each)}
+        stale = [iface_id for name in names for iface_id in _iface_ids(before.get(name))]
+        earlier, self._switch = self._interfaces, switch
+        self._interfaces = patched(earlier, stale, fresh)
+        return self._interfaces is not earlier
 
     def _confirm(self) -> bool:
         if self._asked is None or self._confirmed or not self.database.is_watching(_TABLE):
@@ -122,31 +136,20 @@ class OvnSource:
 
     def _recompute(self) -> None:
         chassis = next(iter(self.database.rows["Chassis"]), None)
-        known = Knowledge(
-            chassis,
-            self._interfaces,
-            self._bindings,
-            self._localports.values(),
-            self._received,
-            self._searched,
-        )
-        local, awaited = local_bindings(known), awaited_bindings(known)
-        names = frozenset([*self._interfaces, *local, *(each.name for each in awaited)])
-        datapaths = {each.datapath for each in (*awaited, *map(self._bindings.__getitem__, local))}
-        datapaths.update(child.datapath for children in local.values() for child in children)
+        rows = self._bindings.copy(), self._localports.copy()
+        joiner = self._joiner
+        joiner.follow(Knowledge(chassis, self._interfaces, *rows, self._received, self._searched, self._monitor_all))
         if self._monitor_all:
-            self._asked, self._confirmed = (names, frozenset(datapaths), chassis), self.database.connected
-            known = replace(known, received=names, searched=datapaths)
-            complete = self.database.connected
+            self._asked = frozenset(), frozenset(), chassis
+            complete = self._confirmed = self.database.connected
         else:
+            datapaths = set[int]().union(*joiner.datapaths.values())
             self._search.want(datapaths, {each.datapath for each in self._localports.values()})
-            self._narrow(names, chassis)
+            self._narrow(frozenset([*self._interfaces, *joiner.datapaths]), chassis)
             complete = self._confirmed and datapaths <= self._searched
         if complete or self._snapshot is not None:
             options = next(iter(self.database.rows["SB_Global"].values()), {}).get("options", {})
-            snapshot = Snapshot(
-                self._joiner.join(known, local), options.get(records.CHANNELS_KEY), metadata_ports(known, awaited)
-            )
+            snapshot = Snapshot(joiner.ports, options.get(records.CHANNELS_KEY), joiner.awaited())
             self._snapshot = self._snapshot if snapshot == self._snapshot else snapshot
 
     def _narrow(self, names: frozenset[str], chassis: int | None) -> None:
@@ -194,16 +197,8 @@ class OvnSource:
         return row is not None
 
 
-def _by_iface_id(switch: Switch) -> dict[str, Interface]:
-    interfaces: dict[str, Interface] = {}
-    bridge = switch.integration_bridge
-    for interface in switch.interfaces.values():
-        if interface.bridge == bridge and (iface_id := interface.iface_id):
-            # A dead interface can linger beside the one that replaced it.
-            other = interfaces.get(iface_id)
-            if other is None or (interface.is_open, interface.name) > (other.is_open, other.name):
-                interfaces[iface_id] = interface
-    return interfaces
+def _iface_ids(interface: Interface | None) -> list[str]:
+    return [interface.iface_id] if interface and interface.iface_id else []
 
 
 class _LocalportSearch:
