@@ -5,7 +5,7 @@ import statistics
 import time
 
 from benchmarks import tools
-from benchmarks.tools import InstantUpstream, Table, first_answers, ms, seconds_until
+from benchmarks.tools import InstantUpstream, Table, ms, seconds_until
 from doorstep.errors import HostError
 from doorstep.host.responder import counters
 from lab.deployment import Deployment
@@ -28,6 +28,18 @@ def _end(site, program):
     wait_until(lambda: not set(pids) & set(site.pids(program)), "the process to end", interval=0.001)
 
 
+def _seconds_until_steady(guest):
+    """Until the answer that starts a clear second and a half. What a fault hit may serve on for a moment."""
+    started, steady_since = time.monotonic(), None
+    while steady_since is None or time.monotonic() - steady_since < 1.5:
+        if time.monotonic() - started > 60:
+            raise TimeoutError("service did not return")
+        answer = guest.answer_or_none(timeout=0.25, connect_timeout=0.03)
+        steady_since = (steady_since or time.monotonic()) if answer and answer.status == 200 else None
+        time.sleep(0.015)
+    return steady_since - started
+
+
 def _recoveries(driver):
     found = {}
     with Lab() as lab:
@@ -37,10 +49,8 @@ def _recoveries(driver):
         def until_served(fault):
             tools.settle(tools.machine_cpu, 3)
             fault(site)
-            # A cached flow can serve for a moment after the fault, so look only once it is gone.
-            site.host.run("ovs-appctl", "revalidator/purge")
             with guest.impatient():
-                elapsed = first_answers([guest], lambda: None, 0.02)
+                elapsed = _seconds_until_steady(guest)
             wait_until(lambda: site.report()["in_sync"] and not site.troubles(), "the repair")
             return elapsed
 

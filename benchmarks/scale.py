@@ -14,7 +14,7 @@ from lab.system import wait_until
 from lab.usage import cpu_seconds, descriptors, pss_mib
 
 TRUNKS = "/doorstep/v1/trunks"
-PLUGS = 10
+PLUGS = 20
 
 
 def populate(site, plugger, networks, ports):
@@ -61,13 +61,16 @@ def _local(networks, ports):
         site.cloud.ovn.nbctl("--wait=hv", "sync")
         tools.settle(tools.machine_cpu, 5)
         pids, theirs = site.pids(), [site.host.vswitchd.pid, site.host.controller.pid]
-        before, waits = (cpu_seconds(pids), cpu_seconds(theirs)), []
+        waits, costs = [], []
         for port in new:
+            before = cpu_seconds(pids), cpu_seconds(theirs)
             site.cloud.bind(port)
-            tools.settle(tools.machine_cpu, 1)
+            time.sleep(0.2)
             waits.append(first_answers([port.guest], lambda port=port: plugger.plug([interface_of(port)]), 0.005))
             time.sleep(0.3)
-        own, others = (cpu_seconds(pids) - before[0]) / PLUGS, (cpu_seconds(theirs) - before[1]) / PLUGS
+            costs.append((cpu_seconds(pids) - before[0], cpu_seconds(theirs) - before[1]))
+        # Without the extremes, since the half-minutely audit falls into one plug or another.
+        own, others = (statistics.mean(sorted(each)[2:-2]) for each in zip(*costs, strict=True))
         held = f"{pss_mib(pids):.0f} MiB", descriptors(pids), f"{idle_cpu(pids):.1%}"
         return ms(statistics.median(waits)), ms(own), ms(others), *held, ms(restart_seconds(site))
 

@@ -8,18 +8,23 @@ def _own_ports(site, *prefixes):
     return [name for name in names if name.startswith(prefixes)]
 
 
+def _wait_for_switch(host):
+    wait_until(lambda: host.run("ovs-ofctl", "show", "br-int", check=False).returncode == 0, "ovs-vswitchd", 60)
+
+
 def restart_switch(site):
     host = site.host
     host.vswitchd.stop()
     host.vswitchd.start()
-    wait_until(lambda: host.run("ovs-ofctl", "show", "br-int", check=False).returncode == 0, "ovs-vswitchd", 60)
+    _wait_for_switch(host)
 
 
 def restart_local_database(site):
     host = site.host
     host.ovsdb_server.stop()
     host.ovsdb_server.start()
-    wait_until(lambda: host.run("ovs-vsctl", "show", check=False).returncode == 0, "ovsdb-server", 60)
+    # It runs no bridge until it has reconnected, for which it has a back-off of its own.
+    _wait_for_switch(host)
 
 
 def restart_control_plane(site):

@@ -48,11 +48,10 @@ class OvsAgent:
         for mapping in filter(None, self.sections["ovs"].get("bridge_mappings", "").split(",")):
             host.add_bridge(mapping.partition(":")[2])
         self._log_start = 0
-        self.daemon = host.daemon(
-            "ovs-agent",
-            *(NEUTRON.program("neutron-openvswitch-agent"), "--config-file", self.config_file),
-            env=NEUTRON.env,
-        )
+        program = [NEUTRON.program("neutron-openvswitch-agent")]
+        if self._peer:
+            program = [NEUTRON.program("python"), "-m", "lab_peer_agent"]
+        self.daemon = host.daemon("ovs-agent", *program, "--config-file", self.config_file, env=NEUTRON.env)
         if wait:
             self.wait()
 
