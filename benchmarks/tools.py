@@ -4,6 +4,7 @@ import contextlib
 import re
 import selectors
 import socket
+import statistics
 import sys
 import time
 from dataclasses import dataclass, field
@@ -177,6 +178,6 @@ def requests_a_second(guest, connections, seconds=3, keep_alive=True):
 
 
 def best_rate(guest, concurrencies, **options):
-    """The best rate, measured again at the concurrency that gave it."""
+    """The median of five runs at the concurrency that did best."""
     best = max(concurrencies, key=lambda count: requests_a_second(guest, count, 1, **options))
-    return requests_a_second(guest, best, **options), best
+    return statistics.median(requests_a_second(guest, best, 2, **options) for _ in range(5)), best

@@ -16,6 +16,17 @@ from lab.traffic import Poller
 CHURN, BATCH = 100, 20
 
 
+def _plug_idle(host, neutron, ports):
+    words = []
+    for port in ports:
+        ids = f"external_ids:iface-id={port['id']}", f'external_ids:attached-mac="{port["mac_address"]}"'
+        name = f"tap{port['id'][:11]}"
+        words += ["--", "add-port", "br-int", name, "--", "set", "Interface", name, "type=internal", *ids]
+    host.vsctl(*words)
+    for port in ports:
+        neutron.wait_active(port)
+
+
 def _measure(lab, neutron, extension):
     host, nova, tenant = Host(lab), InstantUpstream(lab), neutron.client(PROJECT)
     agent = OvsAgent(host, neutron, (extension,), "noop", nova, {"agent": {"polling_interval": 1}})
@@ -36,26 +47,28 @@ def _measure(lab, neutron, extension):
         with guest.impatient():
             waits.append(first_answers([guest], lambda guest=guest, port=port: plug(guest, port), 0.01))
     agent.wait_idle()
-    rate, _ = tools.best_rate(guest, (16, 64, 128))
+    rates = [tools.best_rate(guest, (16, 64, 128))[0]]
     say(f"{extension}: {CHURN} ports come and go")
     others = [bound() for _ in range(CHURN)]
+    batches = [others[start : start + BATCH] for start in range(0, CHURN, BATCH)]
     with Poller(guest, port["device_id"], pause=0.01) as poller:
-        for start in range(0, CHURN, BATCH):
-            batch, words = others[start : start + BATCH], []
-            for each in batch:
-                ids = f"external_ids:iface-id={each['id']}", f'external_ids:attached-mac="{each["mac_address"]}"'
-                name = f"tap{each['id'][:11]}"
-                words += ["--", "add-port", "br-int", name, "--", "set", "Interface", name, "type=internal", *ids]
-            host.vsctl(*words)
-            for each in batch:
-                neutron.wait_active(each)
+        for batch in batches:
+            _plug_idle(host, neutron, batch)
             host.vsctl(*(word for each in batch for word in ("--", "del-port", f"tap{each['id'][:11]}")))
             agent.wait_idle()
+    say(f"{extension}: {CHURN} ports stay")
+    _plug_idle(host, neutron, others)
+    port = bound()
+    guest = Guest(host, port["mac_address"], tenant.cidrs(port))
+    plug(guest, port)
+    neutron.wait_active(port)
+    agent.wait_idle()
+    rates.append(tools.best_rate(guest, (16, 64, 128))[0])
     agent.stop()
     host.vswitchd.stop()
     failed = len(poller.failures) + len(poller.wrong)
     # The first plug warms the agent.
-    return ms(statistics.median(waits[1:])), f"{rate:,.0f}", f"{failed:,} of {poller.requests:,}"
+    return ms(statistics.median(waits[1:])), *(f"{rate:,.0f}" for rate in rates), f"{failed:,} of {poller.requests:,}"
 
 
 def run(_):
@@ -63,7 +76,8 @@ def run(_):
     with Lab() as lab:
         neutron = Neutron(lab)
         theirs, ours = (_measure(lab, neutron, extension) for extension in ("metadata_path", "doorstep"))
-    labels = "Plug to first answer", "Requests a second", f"Requests failed while {CHURN} ports come and go"
+    labels = "Plug to first answer", "Requests a second, 8 ports", f"Requests a second, {CHURN + 9} ports"
+    labels += (f"Requests failed while {CHURN} ports come and go",)
     for row in zip(labels, theirs, ours, strict=True):
         table.add(*row)
     return table

@@ -63,14 +63,25 @@ def test_idle_and_half_sent_connections_count_against_their_port_and_expire(lab)
 @pytest.mark.parametrize(
     ("request_bytes", "status"),
     [
-        (b"POST /x HTTP/1.1\r\nHost: x\r\nContent-Length: 32768\r\n\r\n" + b"x" * 32768, 200),
-        (b"POST /x HTTP/1.1\r\nHost: x\r\nContent-Length: 32769\r\n\r\n", 413),
+        (b"POST /x HTTP/1.1\r\nHost: x\r\nContent-Length: 16000\r\n\r\n" + b"x" * 16000, 200),
+        (b"POST /x HTTP/1.1\r\nHost: x\r\nContent-Length: 16385\r\n\r\n", 413),
         (b"POST /x HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: chunked\r\n\r\n3\r\nabc\r\n0\r\n\r\n", 200),
-        (b"POST /x HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: chunked\r\n\r\nfffff\r\n" + b"x" * 32769, 413),
-        (b"GET /x HTTP/1.1\r\nHost: x\r\nX-Long: " + b"x" * 70000 + b"\r\n\r\n", 400),
+        (b"POST /x HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: chunked\r\n\r\nfffff\r\n" + b"x" * 16384, 413),
+        (b"GET /x HTTP/1.1\r\nHost: x\r\nX-Long: " + b"x" * 17000 + b"\r\n\r\n", 413),
+        (b"GET /x HTTP/1.1\r\nHost: x\r\n" + b"X: y\r\n" * 101 + b"\r\n", 400),
+        (b"POST /" + b"x" * 9000 + b" HTTP/1.1\r\nHost: x\r\nContent-Length: 16000\r\n\r\n" + b"x" * 10000, 413),
         (b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", 400),
     ],
-    ids=["largest body", "body too large", "chunked", "chunked too large", "headers too large", "HTTP/2"],
+    ids=[
+        "largest body",
+        "body too large",
+        "chunked",
+        "chunked too large",
+        "headers too large",
+        "too many headers",
+        "slow body after a long line",
+        "HTTP/2",
+    ],
 )
 def test_the_limits_on_a_request(site, request_bytes, status):
     with site.boot().guest.connect(timeout=5) as connection:

@@ -52,6 +52,13 @@ def test_headers_name_the_caller_and_replace_the_guests(site, backend):
     assert "sure" not in site.logs() + site.doorstep.command("status", "--json").stdout
 
 
+def test_the_largest_headers_of_guest_and_operator_pass_together(site, backend):
+    headers = {f"X-{number}": "o" * 1024 for number in range(15)}
+    http_channel(site, backend, headers=headers)
+    assert site.boot().guest.request("/x", headers={"Cookie": "g" * 17000}, port=8082).status == 200
+    assert dict(backend.received[-1].headers).items() >= {"cookie": "g" * 17000, "x-14": "o" * 1024}.items()
+
+
 def test_the_identity_is_signed_with_the_channels_key_which_can_rotate(site, backend):
     port = site.boot()
 

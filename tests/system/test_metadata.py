@@ -49,9 +49,9 @@ def test_any_link_local_address_is_served(site):
 @pytest.mark.parametrize("mtu", [pytest.param(1300, marks=pytest.mark.core), 9000])
 def test_large_bodies_pass_at_any_mtu(site, mtu):
     port = site.boot(site.cloud.network(mtu=mtu))
-    site.nova.script = lambda received: (200, {}, received.body * 30)
+    site.nova.script = lambda received: (200, {}, received.body * 60)
     for family in (4, 6):
-        assert port.guest.request("/x", "POST", EVERY_BYTE * 30, family=family).body == EVERY_BYTE * 900
+        assert port.guest.request("/x", "POST", EVERY_BYTE * 15, family=family).body == EVERY_BYTE * 900
 
 
 def test_a_guest_with_too_large_an_mtu_is_held_to_its_networks(site):

@@ -31,6 +31,17 @@ def shared_tables() -> list[str]:
     return [section("backend channel_connections", [table])]
 
 
+def added_header_bytes(listener: Listener) -> int:
+    """At most. No placeholder's value is over 128 bytes."""
+
+    def size(part: Part) -> int:
+        if part.kind == "placeholder":
+            return 128
+        return len(listener.credentials.secrets[part.value] if part.kind == "secret" else part.value)
+
+    return sum(len(name) + 8 + sum(map(size, parts)) for name, parts in listener.channel.headers)
+
+
 def channel_section(listener: Listener, settings: Settings, environment: Environment, host_limit: int) -> str:
     channel = listener.channel
     http = channel.protocol == "http"

@@ -8,12 +8,15 @@ from doorstep.config import state
 from doorstep.config.settings import Settings
 from doorstep.model.channels import Endpoint
 from doorstep.plan.channels import Credentials, Listener
-from doorstep.plan.haproxy.channels import channel_section, shared_tables
-from doorstep.plan.haproxy.metadata import SCRIPT, metadata_sections
+from doorstep.plan.haproxy.channels import added_header_bytes, channel_section, shared_tables
+from doorstep.plan.haproxy.metadata import MAX_REQUEST_BYTES, SCRIPT, metadata_sections
 from doorstep.plan.haproxy.syntax import Environment, certificate_file, section
 
 # For listeners, health checks and the like.
 _SPARE_DESCRIPTORS = 64
+# For HAProxy's own book-keeping in a buffer, and again for the identity that it adds.
+_SPARE_BYTES = 2048
+_MOST_ADDED_BYTES = 16384
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +39,7 @@ def proxy_config(
     spare = _SPARE_DESCRIPTORS + 4 * settings.proxy_threads + len(nova_servers)
     spare += sum(2 + len(listener.servers) for listener in proxied)
     host_limit = max(64, min(settings.limits.host_connections, (environment.max_descriptors - spare) // 2))
+    rewrite = _SPARE_BYTES + min(max(map(added_header_bytes, proxied), default=0), _MOST_ADDED_BYTES)
     timeouts = settings.timeouts
     sections = [
         "# Written by doorstep agent, which overwrites any change.\n",
@@ -50,9 +54,9 @@ def proxy_config(
                 "no strict-limits",
                 # A stray second copy must fail to bind, rather than share the guests.
                 "noreuseport",
-                # Room for a whole metadata request, and for the headers that a channel adds.
-                "tune.bufsize 65536",
-                "tune.maxrewrite 16384",
+                # No larger than it must be: each request's whole buffer is copied, in case of a retry.
+                f"tune.bufsize {MAX_REQUEST_BYTES + _SPARE_BYTES + rewrite}",
+                f"tune.maxrewrite {rewrite}",
                 "tune.ssl.cachesize 0",
                 # Else HAProxy loads every CA of the system, for a client that is never used.
                 "httpclient.ssl.verify none",

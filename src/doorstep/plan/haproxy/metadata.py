@@ -16,7 +16,8 @@ from doorstep.plan.haproxy import syntax
 from doorstep.plan.haproxy.syntax import LOOK_UP_GUEST, Environment, field, section
 from doorstep.plan.identity import NO_INSTANCE, WITH_TRUNKS, Field
 
-MAX_BODY_BYTES = 32768
+# Line, headers and body together. Nova's only POST is a password of about 1 KiB.
+MAX_REQUEST_BYTES = 16384
 _ALLOWED_HEADERS = "accept|content-length|content-type|if-none-match|transfer-encoding|user-agent"
 _PAUSE_MS = 250
 _RETRIES = 2 * int(HOLD_SECONDS * 1000 + 1000) // _PAUSE_MS + 1
@@ -125,7 +126,7 @@ def _limit_rules(limits: Limits) -> tuple[list[str], list[str]]:
 def _frontend(settings: Settings, environment: Environment) -> str:
     early, late = _limit_rules(settings.limits)
     route = field(Field.ROUTE, "txn")
-    too_large = f'deny status 413 {_TEXT} string "The body is over {MAX_BODY_BYTES} bytes.\\n"'
+    too_large = f'deny status 413 {_TEXT} string "The request is over {MAX_REQUEST_BYTES} bytes.\\n"'
     lines = [
         *syntax.binds(80, environment),
         *(syntax.access_log("metadata", http=True) if settings.access_log else []),
@@ -135,10 +136,10 @@ def _frontend(settings: Settings, environment: Environment) -> str:
         "acl has_body req.hdr(content-length) -m found",
         "acl has_body req.hdr(transfer-encoding) -m found",
         "acl own_path path_beg /doorstep/",
-        f"http-request {too_large} if {{ req.hdr_val(content-length) gt {MAX_BODY_BYTES} }}",
+        f"http-request {too_large} if {{ req.hdr_val(content-length) gt {MAX_REQUEST_BYTES} }}",
         # A slow body must not hold one of the places at Nova.
-        f"http-request wait-for-body time {settings.timeouts.http_request}s at-least {MAX_BODY_BYTES + 1} if has_body",
-        f"http-request {too_large} if {{ req.body_len gt {MAX_BODY_BYTES} }}",
+        f"http-request wait-for-body time {settings.timeouts.http_request}s at-least {MAX_REQUEST_BYTES} if has_body",
+        f"http-request {too_large} if {{ req.len gt {MAX_REQUEST_BYTES} }}",
         # Looked up for each request, since the signature and the route change.
         f"http-request set-var(txn.guest) {LOOK_UP_GUEST}",
         "timeout tarpit 1s",
