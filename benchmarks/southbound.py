@@ -126,6 +126,9 @@ def _measure(count):
         _churn(client, ports, pause=0.02)
         busy = (cpu_seconds(pids) - before) / (time.monotonic() - started)
         own = f"{pss_mib(pids):.0f} MiB", ms(start), f"{busy:.1%}"
+        site.doorstep.configure(monitor_all=True)
+        start = restart_seconds(site)
+        own += f"{pss_mib(site.pids()):.0f} MiB", ms(start)
         site.doorstep.stop()
         return *own, *_server_cost(ovn, client, ports)
 
@@ -133,6 +136,7 @@ def _measure(count):
 def run(_):
     table = Table(("Measure", "5,000 remote ports", "50,000 remote ports"))
     labels = ("Doorstep: memory (PSS)", "Doorstep: agent restart to in sync", "Doorstep: CPU while remote ports change")
+    labels += ("Doorstep with `monitor_all`: memory (PSS)", "Doorstep with `monitor_all`: agent restart to in sync")
     labels += ("Server CPU for one port change, no agents", f"The same, {AGENTS} agents with `monitor_all`")
     labels += (f"The same, {AGENTS} agents with conditions", "Server CPU for one change of an agent's condition")
     labels += ("Server CPU for one search for a metadata port",)

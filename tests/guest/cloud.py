@@ -10,7 +10,7 @@ from lab.openstack.neutron import Neutron
 from lab.openstack.nova import Nova
 from lab.ovn import OvnCentral
 
-KEY = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIGxhYg ada@example"
+KEY = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIGxhYg deploy"
 
 
 @dataclass
@@ -46,7 +46,7 @@ class Cloud:
             nic = {"id": port["id"], "mac": port["mac_address"], "network_id": port["network_id"]}
             nic |= {"cidrs": cidrs, "mtu": mtu, "dhcp": True}
             self.nova.add_instance(
-                instance_id, port["project_id"], name, user_data, {"ada": KEY}, metadata, ports=[nic]
+                instance_id, port["project_id"], name, user_data, {"deploy": KEY}, metadata, ports=[nic]
             )
         else:
             self._write_folder(instance_id, name, user_data, metadata or {})
@@ -62,7 +62,7 @@ class Cloud:
     def _write_folder(self, instance_id, name, user_data, metadata):
         folder = self.metadata_dir / instance_id
         folder.mkdir()
-        lines = [f'name = "{name}"', f'public_keys.ada = "{KEY}"', "[meta]"]
+        lines = [f'name = "{name}"', f'public_keys.deploy = "{KEY}"', "[meta]"]
         lines += [f'"{key}" = "{value}"' for key, value in metadata.items()]
         (folder / "instance.toml").write_text("\n".join(lines))
         if user_data is not None:

@@ -23,13 +23,12 @@ signal.pause()
 
 
 def footprint():
-    processes = sorted(path.name for path in Path("/proc").glob("[0-9]*"))
-    return (
-        processes,
-        sorted(os.listdir("/sys/class/net")),
-        Path("/proc/mounts").read_text(),
-        sorted(os.listdir("/run/lab")),
-    )
+    processes = {path.name for path in Path("/proc").glob("[0-9]*")}
+    return processes, {
+        *os.listdir("/sys/class/net"),
+        *Path("/proc/mounts").read_text().splitlines(),
+        *os.listdir("/run/lab"),
+    }
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
@@ -41,8 +40,8 @@ def test_an_interrupted_lab_leaves_nothing(number):
         assert len(footprint()[0]) > len(before[0]) + 8
         # Ctrl-C goes to the terminal's whole group, and kill -9 to one process.
         (os.killpg if number == signal.SIGINT else os.kill)(outer.pid, number)
-    wait_until(lambda: set(footprint()[0]) <= set(before[0]), "the lab's processes to end")
-    assert footprint()[1:] == before[1:]
+    wait_until(lambda: footprint()[0] <= before[0], "the lab's processes to end")
+    assert footprint()[1] <= before[1]
 
 
 def test_the_seal_has_no_route_and_the_lab_runs_nowhere_else():

@@ -127,6 +127,17 @@ def test_no_row_of_another_hosts_port_arrives(site):
     assert remote[1].network.metadata_port_id not in sent
 
 
+def test_a_relay_serves_as_the_southbound_database(lab):
+    site = Deployment(lab, "ovn", start=False)
+    ovn, socket = site.cloud.ovn, lab.directory / "relay.sock"
+    lab.daemon("relay", "ovsdb-server", f"--remote=punix:{socket}", f"relay:OVN_Southbound:{ovn.sb}", env=ovn.env)
+    site.doorstep.configure({"ovn": {"ovn_sb_connection": f"unix:{socket}"}})
+    site.doorstep.start()
+    port = site.boot()
+    assert who(port.guest) == port.instance_id
+    wait_until(lambda: "ovn-metadata-id" in ovn.sbctl("list", "Chassis_Private"), "liveness, written through the relay")
+
+
 def test_monitor_all_serves_the_same(lab):
     site = Deployment(lab, "ovn", monitor_all=True)
     remote, port = site.cloud.port(site.cloud.network()), site.boot()

@@ -10,11 +10,11 @@ from doorstep.errors import InputError
 from doorstep.responder import instances
 
 ID = "6f1c2a9e-0b7d-4c35-9a41-2d8e5f7b3c10"
-KEY = "ssh-ed25519 AAAAC3Nza ada@example"
+KEY = "ssh-ed25519 AAAAC3Nza deploy"
 SETTINGS = f"""name = "Web één"
 hostname = "web1.example"
 availability_zone = "rack-4"
-public_keys = {{ ada = "{KEY}" }}
+public_keys = {{ deploy = "{KEY}" }}
 
 [meta]
 role = "web"
@@ -55,8 +55,8 @@ EXPECTED = {
     "availability_zone": "rack-4",
     "launch_index": 0,
     "meta": {"role": "web", "doorstep:trunk_links": "true"},
-    "public_keys": {"ada": KEY},
-    "keys": [{"name": "ada", "type": "ssh", "data": KEY}],
+    "public_keys": {"deploy": KEY},
+    "keys": [{"name": "deploy", "type": "ssh", "data": KEY}],
     "devices": [],
 }
 
@@ -115,7 +115,7 @@ def test_every_listed_path_is_served(tmp_path):
         names = body(tmp_path, f"/{version}/meta-data").decode().split("\n")
         values = {name: body(tmp_path, f"/{version}/meta-data/{name}") for name in names}
         assert values["instance-id"].startswith(b"i-")
-        assert (values["local-ipv4"], values["public-keys/"]) == (b"10.0.0.5", b"0=ada")
+        assert (values["local-ipv4"], values["public-keys/"]) == (b"10.0.0.5", b"0=deploy")
         assert values["placement/"] == b"availability-zone"
 
 
