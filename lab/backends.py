@@ -10,7 +10,6 @@ class Echo:
 
     def __init__(self, lab, name=b""):
         self.address, self.port, self.name = lab.address, lab.free_port(), name
-        self.datagrams = 0
         self.peers = set()
         self._sockets = []
         self.start()
@@ -49,7 +48,6 @@ class Echo:
 
     def _reflect(self, datagram):
         while (received := datagram.recvfrom(65535))[1]:
-            self.datagrams += 1
             self.peers.add(received[1])
             datagram.sendto(self.name + received[0], received[1])
 

@@ -12,7 +12,7 @@ class OvnCentral:
         self.lab = lab
         self.directory = lab.folder(lab.unique("ovn"))
         self.env = {f"{name}_RUNDIR": str(self.directory) for name in ("OVN", "OVS")}
-        self.nb_server, self.nb = self._database("nb")
+        _, self.nb = self._database("nb")
         self.sb_server, self.sb = self._database("sb")
         self.northd = lab.daemon(
             f"{self.directory.name}-northd",

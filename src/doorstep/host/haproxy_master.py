@@ -20,7 +20,6 @@ _PLAIN = re.compile(r"[A-Za-z0-9._:/|,*-]+")
 class Processes:
     master: int
     reloads: int
-    failed_reloads: int
     current: int | None
     old: tuple[int, ...]
 
@@ -46,18 +45,12 @@ class Master:
 
     def processes(self) -> Processes:
         listing = self.ask("show proc")
-        master = re.search(r"^(\d+) +master +(?:\d+ +)??(\d+) (?:\[failed: (\d+)\])?", listing, re.MULTILINE)
+        master = re.search(r"^(\d+) +master +(\d+) ", listing, re.MULTILINE)
         if master is None:
             raise HostError("HAProxy's master is starting or reloading")
         current, _, old = listing.partition("# old workers")
         workers = [[int(pid) for pid in re.findall(r"^(\d+) +worker", part, re.MULTILINE)] for part in (current, old)]
-        return Processes(
-            int(master[1]),
-            int(master[2]),
-            int(master[3] or 0),
-            next(iter(workers[0]), None),
-            tuple(workers[1]),
-        )
+        return Processes(int(master[1]), int(master[2]), next(iter(workers[0]), None), tuple(workers[1]))
 
     def statistics(self) -> list[dict[str, str]]:
         """One row for each frontend, backend and server of the current worker."""
