@@ -12,7 +12,7 @@ from lab.deployment import Deployment
 from lab.faults import FAULTS
 from lab.guest import METADATA
 from lab.site import Lab
-from lab.system import kill, wait_until
+from lab.system import has_ended, kill, wait_until
 from lab.traffic import META_DATA, Poller
 
 
@@ -25,7 +25,7 @@ def _responder_answers(site):
 def _end(site, program):
     pids = site.pids(program)
     kill(pids[0])
-    wait_until(lambda: not set(pids) & set(site.pids(program)), "the process to end", interval=0.001)
+    wait_until(lambda: all(map(has_ended, pids)), "the process to end", interval=0.001)
 
 
 def _seconds_until_steady(guest):

@@ -60,6 +60,14 @@ def kill(pid, number=signal.SIGKILL):
         os.kill(pid, number)
 
 
+def has_ended(pid):
+    """Its sockets are closed too. A dying process loses its command line before them."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] in "ZX"
+    except OSError:
+        return True
+
+
 class Daemon:
     """A background process in its own group, with its output in a log file. It can be started again."""
 

@@ -12,7 +12,7 @@ from lab.agent import COMMAND, Doorstep
 from lab.backends import Echo
 from lab.deployment import Deployment
 from lab.host import Host
-from lab.system import kill, run, wait_until
+from lab.system import has_ended, kill, run, wait_until
 from lab.traffic import Poller
 from tests.system.support import echoes, is_silent, reaches, wait_reaches, who
 
@@ -71,8 +71,9 @@ def test_an_upgrade_replaces_the_responder_and_the_configuration_and_fails_no_re
 def test_while_haproxy_is_dead_guests_see_a_delay_and_no_reset(site):
     port = site.boot()
     site.doorstep.stop()
-    kill(site.pids("haproxy")[0])
-    wait_until(lambda: not site.pids("haproxy"), "the workers to follow their master")
+    processes = site.pids("haproxy")
+    kill(processes[0])
+    wait_until(lambda: all(map(has_ended, processes)), "the workers to follow their master")
     assert is_silent(port.guest) and is_silent(port.guest, family=6)
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(who, port.guest, timeout=120)
@@ -85,7 +86,7 @@ def test_a_process_that_dies_is_started_again(site, program, which):
     port = site.boot()
     before = site.pids(program)
     kill(before[which])
-    wait_until(lambda: before[-1] not in site.pids(program), "the old process to end")
+    wait_until(lambda: has_ended(before[-1]), "the old process to end")
     assert port.guest.request("/doorstep/v1/channels").status == 200
     assert who(port.guest) == port.instance_id
 
