@@ -39,15 +39,7 @@ def idle_cpu(pids, seconds=30):
 def restart_seconds(site):
     site.doorstep.stop()
     started = time.monotonic()
-    site.doorstep.start(wait=False)
-
-    def in_sync():
-        try:
-            return site.report()["in_sync"]
-        except OSError:
-            return False
-
-    wait_until(in_sync, "the agent", 60)
+    site.doorstep.start()
     return time.monotonic() - started
 
 

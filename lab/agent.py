@@ -51,12 +51,15 @@ class Doorstep:
         if wait:
             self.agent.wait_until(self._is_in_sync, "Doorstep to be in sync")
 
-    def _is_in_sync(self):
-        # Under emulation, running `doorstep status` in a loop would starve the agent.
+    def report(self):
+        """What the agent tells `doorstep status`. Under emulation, starting that in a loop would starve it."""
         state = StateDirectory(Path(self.sections["DEFAULT"]["state_path"]))
+        with state.connect("agent.sock", 30) as connection, connection.makefile("rb") as answer:
+            return json.load(answer)
+
+    def _is_in_sync(self):
         try:
-            with state.connect("agent.sock", 30) as connection, connection.makefile("rb") as answer:
-                return json.load(answer)["in_sync"]
+            return self.report()["in_sync"]
         except (OSError, ValueError):
             return False
 

@@ -65,9 +65,7 @@ class Deployment:
         wait_until(in_force, "the channels to be served", 60)
 
     def report(self):
-        """What the agent tells `doorstep status`, without the cost of starting that."""
-        with self.state.connect("agent.sock", 30) as connection, connection.makefile("rb") as answer:
-            return json.load(answer)
+        return self.doorstep.report()
 
     def troubles(self):
         return {each["code"]: each["message"] for each in self.report()["troubles"]}

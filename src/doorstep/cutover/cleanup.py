@@ -22,9 +22,7 @@ from doorstep.host.gateway import Gateway
 from doorstep.host.services import HAPROXY, RESPONDER, Program, Service
 from doorstep.model import records
 from doorstep.model.switch import BRIDGE, Interface, Switch
-from doorstep.ovsdb import database
 from doorstep.ovsdb.database import Operation, edit_map, is_row
-from doorstep.ovsdb.resolver import resolve
 from doorstep.plan import wiring
 from doorstep.sources.local import LocalDatabase
 from doorstep.sources.ovn import southbound
@@ -139,10 +137,7 @@ def _restore_liveness(
     if running:
         earlier = dict.fromkeys((liveness.ID_KEY, liveness.HEARTBEAT_KEY))
     try:
-        chassis_name, remotes = southbound.locate(settings.southbound, switch)
-        database.use_resolver(resolve)
-        with contextlib.closing(southbound.connect(settings.southbound, remotes, chassis_name)) as connection:
-            connection.block_until(lambda: connection.connected, _SWITCH_SECONDS)
+        with southbound.visit(settings.southbound, switch, _SWITCH_SECONDS) as (chassis_name, connection):
             connection.transact([edit_map("Chassis_Private", [["name", "==", chassis_name]], "external_ids", earlier)])
     except DoorstepError as error:
         raise HostError(

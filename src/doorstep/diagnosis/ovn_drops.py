@@ -1,6 +1,5 @@
 """Says why OVN dropped a packet. A flow's cookie is the start of the UUID of its logical flow."""
 
-import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,6 @@ from doorstep.diagnosis.switch_trace import Journey, Rule
 from doorstep.errors import DoorstepError
 from doorstep.model.switch import Switch
 from doorstep.ovsdb import database
-from doorstep.ovsdb.resolver import resolve
 from doorstep.sources.ovn import southbound
 
 _FIRST_INGRESS_TABLE = 8
@@ -43,7 +41,8 @@ def explain(settings: Settings, switch: Switch, port_id: str, journey: Journey) 
     ingress = {"pipeline": "ingress", "table_id": min(max(rule.table - _FIRST_INGRESS_TABLE, 0), 32)}
     flows = [_select("Logical_Flow", columns, priority=rule.priority, **at) for at in (ingress, {"pipeline": "egress"})]
     try:
-        ports, *candidates = _query(settings, switch, [binding, *flows])
+        with southbound.visit(settings.southbound, switch, _SECONDS) as (_, connection):
+            ports, *candidates = (result["rows"] for result in connection.transact([binding, *flows], _SECONDS))
     except DoorstepError:
         return Drop()
     flow = next((row for rows in candidates for row in rows if _is_source_of(row, rule)), None)
@@ -63,14 +62,3 @@ def _ids(row: Mapping[str, Any]) -> dict[str, str]:
 
 def _select(table: str, columns: Sequence[str], **equal: object) -> database.Operation:
     return {"op": "select", "table": table, "columns": columns, "where": [[k, "==", v] for k, v in equal.items()]}
-
-
-def _query(settings: Settings, switch: Switch, selects: Sequence[database.Operation]) -> list[list[Any]]:
-    chassis_name, remotes = southbound.locate(settings.southbound, switch)
-    database.use_resolver(resolve)
-    answers: list[list[Any] | None] = []
-    with contextlib.closing(southbound.connect(settings.southbound, remotes, chassis_name)) as connection:
-        connection.block_until(lambda: connection.connected, _SECONDS)
-        connection.submit(selects, answers.append)
-        connection.block_until(lambda: bool(answers), _SECONDS)
-    return [result["rows"] for result in answers[0]] if answers[0] else [[] for _ in selects]

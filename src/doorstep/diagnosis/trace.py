@@ -18,7 +18,7 @@ from doorstep.host.haproxy_master import Master
 from doorstep.model import text
 from doorstep.model.switch import Interface, Switch
 from doorstep.model.table import Json, grant_to, grant_to_all
-from doorstep.plan.identity import Field
+from doorstep.plan.identity import WITH_TRUNKS, Field
 from doorstep.plan.wiring import GATEWAY_PORT
 
 
@@ -91,7 +91,7 @@ class Trace:
         elif self._settings.metadata_dir:
             yield "metadata_dir", self._folder
         else:
-            if self._identity[Field.ROUTE] == "trunks":
+            if self._identity[Field.ROUTE] == WITH_TRUNKS:
                 yield "responder", self._responder
             yield "nova", self._nova
 

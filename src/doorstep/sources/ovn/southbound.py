@@ -5,8 +5,9 @@ of another kind makes it try each one on each row. A localport has no column tha
 pick, so its name comes from a one-off `select`, and is then watched like any other.
 """
 
+import contextlib
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,8 @@ from doorstep.model import records
 from doorstep.model.channels import Endpoint
 from doorstep.model.ports import Snapshot
 from doorstep.model.switch import Interface, Switch
-from doorstep.ovsdb.database import Clauses, Database, as_uuid, use_tls
+from doorstep.ovsdb.database import Clauses, Database, as_uuid, use_resolver, use_tls
+from doorstep.ovsdb.resolver import resolve
 from doorstep.sources import credentials
 from doorstep.sources.ovn import bindings
 from doorstep.sources.ovn.bindings import Binding, Localport
@@ -78,6 +80,16 @@ def connect(settings: Southbound, remotes: Sequence[str], chassis_name: str) -> 
         settings.probe_interval,
         retry_ms=(300, 900),
     )
+
+
+@contextlib.contextmanager
+def visit(settings: Southbound, switch: Switch, timeout: float) -> Iterator[tuple[str, Database]]:
+    """The chassis name and an open connection, for commands that run once."""
+    chassis_name, remotes = locate(settings, switch)
+    use_resolver(resolve)
+    with contextlib.closing(connect(settings, remotes, chassis_name)) as connection:
+        connection.block_until(lambda: connection.connected, timeout)
+        yield chassis_name, connection
 
 
 class OvnSource:
