@@ -3,10 +3,12 @@
 import contextlib
 import http.client
 import json
+import signal
 from dataclasses import dataclass, field
+from functools import partial
 
 from lab.clouds.base import Port
-from lab.system import wait_until
+from lab.system import kill, wait_until
 from lab.traffic import META_DATA
 
 _OFPORT = 4000
@@ -18,56 +20,88 @@ class ChurnResult:
     answers: int = 0
     wrong: list = field(default_factory=list)
 
-
-def reuse_cycles(site, cycles, chance):
-    """Each cycle's events come in a random order, and the last guest's connection is held open.
-
-    One namespace plays every guest, so that stale ARP entries and sockets carry over too. It asks
-    from the moment it is plugged, before its port exists where the order says so. One event is not
-    delayed: the agent sees the old interface go first. Until then the two guests' packets are the
-    same to the switch, which docs/security.md states as a limit.
-    """
-    cloud, result = site.cloud, ChurnResult()
-    port = site.boot()
-    guest, held = port.guest, None
-
-    def check(client, expected):
+    def check(self, client, expected):
         with contextlib.suppress(OSError, http.client.HTTPException):
             client.request("GET", META_DATA)
             response = client.getresponse()
             body = response.read()
             if response.status == 200:
-                result.answers += 1
+                self.answers += 1
                 if json.loads(body)["uuid"] == expected:
                     return True
-                result.wrong.append((expected, body))
+                self.wrong.append((expected, body))
         return False
 
-    def connect_and_check(expected):
+    def connect_and_check(self, port):
+        """The open connection, if the answer was right."""
         try:
-            client = guest.http(timeout=0.05)
+            client = port.guest.http(timeout=0.05)
         except OSError:
             return None
-        client.sock.settimeout(1)
-        return client if check(client, expected) else client.close()
+        client.sock.settimeout(0.25)
+        return client if self.check(client, port.instance_id) else client.close()
 
+
+@contextlib.contextmanager
+def frozen_agent(site):
+    kill(site.doorstep.agent.pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        kill(site.doorstep.agent.pid, signal.SIGCONT)
+
+
+@contextlib.contextmanager
+def stopped_agent(site):
+    site.doorstep.stop()
+    try:
+        yield
+    finally:
+        site.doorstep.start()
+
+
+def plug_at_same_number(cloud, port, guest):
+    port.guest = guest
+    reuse_number = ("--", "set", "Interface", guest.tap, f"ofport_request={_OFPORT}")
+    guest.host.vsctl("--no-wait", *cloud.plug_words(port, guest.tap), *reuse_number)
+
+
+def unplug_and_wait(port):
+    """One cable serves the old guest and the new, so the switch must have let go of it before the new one speaks."""
+    guest, port.guest = port.guest, None
+    guest.host.vsctl("del-port", guest.tap)
+
+
+def reuse_cycles(site, cycles, chance):
+    """Each cycle's events come in a random order, and the last guest's connection is held open.
+
+    In some cycles the agent is frozen or stopped, and so learns of all of them late. One namespace
+    plays every guest, so that stale ARP entries and sockets carry over too. It asks from the moment
+    it is plugged, before its port exists where the order says so.
+    """
+    cloud, result = site.cloud, ChurnResult()
+    port = site.boot()
+    guest, held = port.guest, None
     for _ in range(cycles):
         old, port = port, Port(port.network, port.cidrs, port.mac)
-        cloud.unplug(old)
-        wait_until(lambda old=old: not site.is_ready(old), "the agent to see the interface go", interval=0.002)
-
-        def plug(port=port):
-            port.guest = guest
-            reuse_number = ("--", "set", "Interface", guest.tap, f"ofport_request={_OFPORT}")
-            guest.host.vsctl("--no-wait", *cloud.plug_words(port, guest.tap), *reuse_number)
-
-        for event in chance.sample([lambda old=old: cloud.delete(old), lambda port=port: cloud.save(port), plug], 3):
-            event()
-            if port.guest and (early := connect_and_check(port.instance_id)):
-                early.close()
-        fresh = wait_until(lambda port=port: connect_and_check(port.instance_id), "the new guest's answer", 30, 0.005)
+        events = [
+            partial(cloud.delete, old),
+            partial(cloud.save, port),
+            partial(plug_at_same_number, cloud, port, guest),
+        ]
+        [delay] = chance.choices([contextlib.nullcontext, frozen_agent, stopped_agent], [70, 27, 3])
+        with delay(site):
+            unplug_and_wait(old)
+            for event in chance.sample(events, len(events)):
+                event()
+                if port.guest and (early := result.connect_and_check(port)):
+                    early.close()
+            if held and chance.random() < 0.5:
+                held.sock.settimeout(0.05)
+                result.check(held, port.instance_id)
+        fresh = wait_until(partial(result.connect_and_check, port), "the new guest's answer", 30, 0.005)
         if held:
-            check(held, port.instance_id)
+            result.check(held, port.instance_id)
             held.close()
         held = fresh
         result.cycles += 1

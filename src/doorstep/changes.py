@@ -1,22 +1,42 @@
 """Keeps the cost of a pass in line with what changed.
 
 Each stage gives the very same object back for what is unchanged, so the next finds changes by identity.
+No mapping here is ever altered, and no value in one is None.
 """
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from itertools import compress
+from itertools import compress, count
 from operator import is_not
 from typing import Generic, TypeVar, TypeVarTuple
 
 Arguments = TypeVarTuple("Arguments")
 Key = TypeVar("Key")
 Value = TypeVar("Value")
+Source = TypeVar("Source")
+
+# A reader that is further behind than this compares every entry.
+_PATCHES_REMEMBERED = 8
+_serials = count()
+
+
+class _Patched(dict[Key, Value]):
+    __slots__ = ("patches", "serial")
+    serial: int
+    # Newest first: the serial of the mapping that was patched, and the keys that were touched.
+    patches: tuple[tuple[int, Sequence[Key]], ...]
 
 
 def changed_keys(before: Mapping[Key, object], after: Mapping[Key, object]) -> set[Key]:
-    """Those that came, went, or have another object. No value may be None."""
+    """Those that came, went, or have another object."""
     if before is after:
         return set()
+    if isinstance(before, _Patched) and isinstance(after, _Patched):
+        touched: list[Key] = []
+        for serial, keys in after.patches:
+            touched += keys
+            if serial == before.serial:
+                return {key for key in touched if before.get(key) is not after.get(key)}
     changed = set(compress(after, map(is_not, after.values(), map(before.get, after))))
     if len(before) + sum(key not in before for key in changed) != len(after):
         changed |= before.keys() - after.keys()
@@ -29,10 +49,66 @@ def patched(base: Mapping[Key, Value], stale: Iterable[Key], fresh: Mapping[Key,
     come = {key: value for key, value in fresh.items() if (old := base.get(key)) is not value and old != value}
     if not gone and not come:
         return base
-    result = {**base, **come}
+    result = _Patched(base)
+    result.update(come)
     for key in gone:
         result.pop(key, None)
+    result.serial, result.patches = next(_serials), ()
+    if isinstance(base, _Patched):
+        result.patches = ((base.serial, [*gone, *come]), *base.patches[: _PATCHES_REMEMBERED - 1])
     return result
+
+
+class Follower(Generic[Value]):
+    """Tells what has happened to a mapping since the last look."""
+
+    def __init__(self) -> None:
+        self._last: Mapping[str, Value] = {}
+
+    def changes(self, latest: Mapping[str, Value]) -> tuple[dict[str, Value], dict[str, Value]]:
+        """The entries that differ, as they were and as they are."""
+        earlier, self._last = self._last, latest
+        keys = changed_keys(earlier, latest)
+        gone, come = ({key: each[key] for key in keys if key in each} for each in (earlier, latest))
+        return gone, come
+
+
+class Gathered(Generic[Source, Value]):
+    """One mapping of the entries that another's values give. No two values may give one key."""
+
+    def __init__(self, entries_of: Callable[[Source], Mapping[str, Value]]) -> None:
+        self._entries_of = entries_of
+        self._sources = Follower[Source]()
+        self._entries: Mapping[str, Value] = {}
+
+    def follow(self, sources: Mapping[str, Source]) -> Mapping[str, Value]:
+        gone, come = self._sources.changes(sources)
+        stale = [key for each in gone.values() for key in self._entries_of(each)]
+        fresh = {key: value for each in come.values() for key, value in self._entries_of(each).items()}
+        self._entries = patched(self._entries, stale, fresh)
+        return self._entries
+
+
+class Distinct(Generic[Source, Value]):
+    """The set of the items that a mapping's values give."""
+
+    def __init__(self, items_of: Callable[[Source], Iterable[Value]]) -> None:
+        self._items_of = items_of
+        self._sources = Follower[Source]()
+        self._counts = Counter[Value]()
+        self._items = frozenset[Value]()
+
+    def follow(self, sources: Mapping[str, Source]) -> frozenset[Value]:
+        changes = self._sources.changes(sources)
+        gone, come = ([item for each in side.values() for item in self._items_of(each)] for side in changes)
+        self._counts.update(come)
+        self._counts.subtract(gone)
+        emptied = {item for item in gone if not self._counts[item]}
+        for item in emptied:
+            del self._counts[item]
+        if emptied or not self._items.issuperset(come):
+            self._items = frozenset(self._counts)
+        return self._items
 
 
 class Memo(Generic[*Arguments, Value]):

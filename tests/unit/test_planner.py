@@ -29,10 +29,13 @@ INSTANCES = [str(uuid.UUID(int=number)) for number in range(3)]
 few = st.integers(0, 2)
 
 
+TAPS = {f"tap{n}": Interface(f"tap{n}", "br-int", n + 1, {"iface-id": f"port{n}"}, n, {}, uuid=n) for n in range(5)}
+
+
 def switch_with(names):
     """As Open vSwitch would number Doorstep's ports, the same way each time."""
-    own = {name: Interface(name, "", 1 + sum(name.encode()), {}, 0, {}) for name in names}
-    return Switch({}, {}, {}, own)
+    own = {name: Interface(name, "", 1 + sum(name.encode()), {}, sum(name.encode()), {}) for name in names}
+    return Switch({}, {}, TAPS, own)
 
 
 class Host(RuleBasedStateMachine):
@@ -52,9 +55,8 @@ class Host(RuleBasedStateMachine):
         way_in = MetadataPort(f"meta{network}", "fa:16:3e:00:01:00") if ovn else BridgePort("br-int", place + 1)
         trunk = Trunk(None, tuple(SubportFacts(f"sub{vlan}", vlan + 1) for vlan in sorted(vlans))) if vlans else None
         addresses = (f"10.0.0.{place}", f"fd00::{place}")[: 1 + instance % 2]
-        port = Port(
-            f"port{number}", "p", f"net{network}", mac, addresses, way_in, INSTANCES[instance], True, trunk=trunk
-        )
+        whose = INSTANCES[instance], True, f"tap{number}"
+        port = Port(f"port{number}", "p", f"net{network}", mac, addresses, way_in, *whose, trunk=trunk)
         # A source never offers two ports in one place.
         self.ports = {
             k: v for k, v in self.ports.items() if isinstance(v, Skipped) or (v.mac, v.way_in) != (mac, way_in)
@@ -112,6 +114,7 @@ class Host(RuleBasedStateMachine):
             self.plan, self.held, self.switch = plan, plan.slots, switch_with(plan.plugs)
         fresh = self.make_plan(Planner(), self.held, ())
         assert fresh == self.plan
+        assert fresh.tripwires.keys() == {guest.port.interface for guest in fresh.guests.values()} - {None}
         wanted_flows = [flow for group in fresh.flows.values() for flow in group]
         assert len({flow.match for flow in wanted_flows}) == len(wanted_flows)
         assert self.flows == {flow.match: (flow.cookie, flow.actions) for flow in wanted_flows}

@@ -3,15 +3,17 @@
 from dataclasses import replace
 from types import SimpleNamespace
 
-from hypothesis import settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
-from doorstep.changes import changed_keys, patched
-from doorstep.model.switch import OWNER_KEY, Interface
+from doorstep.changes import Distinct, changed_keys, patched
+from doorstep.model import records
+from doorstep.model.switch import OWNER_KEY, Interface, Switch
 from doorstep.sources.local import LocalDatabase
 from doorstep.sources.ovn.bindings import Binding, Localport
 from doorstep.sources.ovn.ports import Joiner, Knowledge
+from doorstep.sources.ovs import OvsSource
 
 NAMES, LOCALPORTS, DATAPATHS = ("a", "b", "c", "d", "e"), ("meta1", "meta2"), (1, 2)
 MACS = [f"fa:16:3e:00:00:0{number}" for number in range(6)]
@@ -57,7 +59,7 @@ class Southbound(RuleBasedStateMachine):
 
     @rule(received=st.frozensets(names), searched=st.frozensets(datapaths))
     def some_rows_are_confirmed(self, received, searched):
-        self.known = replace(self.known, received=received, searched=searched)
+        self.known = replace(self.known, received=dict.fromkeys(received, 1), searched=dict.fromkeys(searched, 1))
         self.joiner.follow(self.known)
 
     @rule()
@@ -115,6 +117,33 @@ class LocalSwitch(RuleBasedStateMachine):
 TestSouthbound, TestLocalSwitch = Southbound.TestCase, LocalSwitch.TestCase
 TestSouthbound.settings = settings(max_examples=150, stateful_step_count=50)
 TestLocalSwitch.settings = settings(max_examples=40, stateful_step_count=20)
+
+
+maybe_names = st.none() | names
+
+
+@given(st.lists(st.tuples(names, maybe_names, maybe_names, st.sampled_from([None, INSTANCE, "other"]), st.booleans())))
+def test_the_ovs_source_reads_as_afresh(edits):
+    seasoned, interfaces = OvsSource(), {}
+    for name, iface_id, port_id, vm_id, is_present in edits:
+        ids = {key: value for key, value in (("iface-id", iface_id), ("vm-id", vm_id)) if value}
+        facts = records.PortFacts(port_id or "x", "p", "n", MACS[0], ("10.0.0.5/24",), INSTANCE)
+        port_ids = {records.FACTS_KEY: records.encode_facts(facts)} if port_id else {}
+        interface = Interface(name, "br-int", 1, ids, 0, port_ids)
+        interfaces = patched(interfaces, [name], {name: interface} if is_present else {})
+        switch = Switch({}, {}, interfaces, {})
+        assert seasoned.snapshot(switch) == OvsSource().snapshot(switch)
+
+
+@given(st.lists(st.tuples(st.sets(names), st.dictionaries(names, st.integers(0, 3))), max_size=14), st.data())
+def test_remembered_patches_give_what_a_whole_comparison_does(patches, data):
+    versions, distinct = [{}], Distinct(lambda value: [value])
+    for stale, fresh in patches:
+        versions.append(patched(data.draw(st.sampled_from(versions[-2:][::-1])), stale, fresh))
+        assert distinct.follow(versions[-1]) == set(versions[-1].values())
+    for before in versions:
+        for after in versions:
+            assert changed_keys(before, after) == {key for key in NAMES if before.get(key) != after.get(key)}
 
 
 def test_a_change_is_found_by_identity_and_what_is_equal_is_kept():

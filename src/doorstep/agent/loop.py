@@ -16,6 +16,7 @@ from doorstep.agent.liveness import Liveness
 from doorstep.agent.reconciler import Outcome, Reconciler
 from doorstep.agent.systemd import Notifier
 from doorstep.agent.timings import Timings
+from doorstep.changes import Memo
 from doorstep.config import state
 from doorstep.config.loader import ConfigSource
 from doorstep.config.state import StateDirectory
@@ -27,10 +28,11 @@ from doorstep.model.ports import Snapshot
 from doorstep.model.switch import Switch
 from doorstep.model.trouble import Trouble
 from doorstep.ovsdb import database
+from doorstep.plan import wiring
 from doorstep.plan.host import Offer
-from doorstep.sources.local import LocalDatabase
+from doorstep.sources.local import AGENT_LOCK, LocalDatabase
 from doorstep.sources.ovn import southbound
-from doorstep.sources.ovn.southbound import OvnSource
+from doorstep.sources.ovn.source import OvnSource
 from doorstep.sources.ovs import OvsSource
 
 LOG = logging.getLogger(__name__)
@@ -66,7 +68,7 @@ class Agent:
         self.timings = Timings()
         self._saver, self._notifier = report.Saver(self.directory), Notifier()
         # How many metadata ports the stock agent's interfaces hold.
-        self._holders = 0
+        self._holders, self._count_holders = 0, Memo(wiring.count_standing_by)
         self._source: OvnSource | OvsSource | None = None
         self._liveness: Liveness | None = None
         self._offer: Offer | None = None
@@ -86,9 +88,12 @@ class Agent:
         report.serve(self.directory.listen(state.AGENT_SOCKET), lambda: self.progress)
         if address := self.inputs.settings.metrics_listen:
             metrics_server.serve(address, self)
-        while not self._stopping:
-            if not self._turn():
-                self._sleep()
+        try:
+            while not self._stopping:
+                if not self._turn():
+                    self._sleep()
+        finally:
+            self.reconciler.tripwires.leave_standing()
         self._saver.follow(self.progress, at_once=True)
         LOG.info("stopping; guests are still served")
 
@@ -101,6 +106,7 @@ class Agent:
             self._in_takeover = self._in_takeover and self._is_takeover_running()
             if not os.fstat(self._lock).st_nlink:
                 raise StateLostError(f"{self.directory.path} was deleted")
+        self.reconciler.tripwires.run()
         switch, snapshot = self._look()
         last_snapshot = self._applied[0]
         api_record = snapshot.api_channels if snapshot else None
@@ -128,7 +134,7 @@ class Agent:
         self._outcome = self.reconciler.reconcile(snapshot, switch, offer)
         self.timings.record(started, self._outcome)
         plan = self._outcome.plan
-        self._holders = sum(plan.plugs[name].iface_id is None for name in plan.veths) if plan else 0
+        self._holders = self._count_holders(None, plan.veths, plan.plugs) if plan else 0
 
     def _is_serving(self) -> bool:
         """While a stock agent has a part in it, the liveness keys are that agent's."""
@@ -152,7 +158,7 @@ class Agent:
         return switch, self._source.snapshot(switch)
 
     def _choose_source(self, switch: Switch) -> OvnSource | OvsSource:
-        if not self._local.database.claim("doorstep_agent"):
+        if not self._local.database.claim(AGENT_LOCK):
             raise HostError("another agent is already running on this host's Open vSwitch")
         settings = self.inputs.settings
         if (settings.driver or switch.default_driver) == "ovs":
@@ -182,7 +188,7 @@ class Agent:
             message = f"the stock agent's interfaces hold metadata ports ({self._holders}); run `doorstep takeover`"
             troubles.append(Trouble("stock_agent", message))
         self.progress = report.Progress(driver, self.reconciler.gateway.namespace, self._outcome, tuple(troubles))
-        summary = troubles[0].message if troubles else f"ports served: {len(self._outcome.ready)}"
+        summary = troubles[0].message if troubles else f"ports served: {self._outcome.served}"
         self._notifier.update(self._outcome.is_complete, summary)
         skipped = self._outcome.plan.skipped.values() if self._outcome.plan else ()
         self._warn_once(
@@ -206,6 +212,7 @@ class Agent:
     def _sleep(self) -> None:
         poller = ovs.poller.Poller()
         self._local.database.wait(poller)
+        self.reconciler.tripwires.wait(poller)
         if isinstance(self._source, OvnSource):
             self._source.database.wait(poller)
         poller.fd_wait(self._wakeups, select.POLLIN)

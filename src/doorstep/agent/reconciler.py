@@ -3,7 +3,7 @@
 1. The flows of a slot that has lost its owner go first.
 2. Devices are added, so that the switch and OVN can get on with them.
 3. HAProxy and the responder learn identities.
-4. Only identities that HAProxy has confirmed get flows.
+4. Only identities that HAProxy has confirmed get flows, and tripwires go before them.
 5. Connections that are no longer allowed are cut. A freed slot stays reserved until it has none.
 6. Devices that are no longer needed go.
 
@@ -13,28 +13,28 @@ The process may die between any two of these. Start-up is an ordinary reconcile.
 import contextlib
 import pwd
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import compress
 
-from doorstep.changes import changed_keys
+from doorstep.changes import Gathered, changed_keys
 from doorstep.config import state
 from doorstep.config.settings import Settings
 from doorstep.config.state import StateDirectory
 from doorstep.errors import HostError
-from doorstep.host import bridge, connections, links, services
+from doorstep.host import bridge, connections, services
+from doorstep.host.devices import Devices
 from doorstep.host.flow_table import FlowTable
 from doorstep.host.gateway import Gateway
 from doorstep.host.proxy import Proxy
 from doorstep.host.responder import Responder
+from doorstep.host.tripwires import Tripwires
 from doorstep.model import records
 from doorstep.model.ports import Snapshot
-from doorstep.model.switch import BRIDGE, Switch
+from doorstep.model.switch import BRIDGE, Interface, Switch
 from doorstep.model.trouble import Trouble
-from doorstep.ovsdb.database import Operation
 from doorstep.plan import slots, wiring
 from doorstep.plan.haproxy.syntax import Environment
-from doorstep.plan.host import SHARED, FlowGroups, Offer, Plan, Planner
+from doorstep.plan.host import FlowGroups, Offer, Plan, Planner
 from doorstep.plan.revocation import Connection, forbidden, retired_ports
 from doorstep.sources.local import LocalDatabase
 
@@ -45,14 +45,18 @@ _AUDIT_SECONDS = 30.0
 @dataclass(frozen=True, slots=True)
 class Outcome:
     plan: Plan | None = None
-    # The ports whose identity and flows are confirmed.
-    ready: frozenset[str] = frozenset()
+    # The plan's guests whose identity or flows are not confirmed.
+    unready: frozenset[str] = frozenset()
     # One for each step that failed, named by its code.
     troubles: tuple[Trouble, ...] = ()
 
     @property
     def is_complete(self) -> bool:
-        return self.plan is not None and not self.troubles and len(self.ready) == len(self.plan.guests)
+        return self.plan is not None and not self.troubles and not self.unready
+
+    @property
+    def served(self) -> int:
+        return len(self.plan.guests) - len(self.unready) if self.plan else 0
 
 
 class Reconciler:
@@ -62,9 +66,13 @@ class Reconciler:
         self.gateway = Gateway(settings.state_path)
         self.proxy = Proxy(directory, settings.manage_services)
         self.responder = Responder(directory, settings.manage_services)
+        self.tripwires = Tripwires(settings, directory)
         self._local, self._user, self._rundir = local, user, settings.ovs_rundir
         self._planner = Planner()
-        self._links = links.Links()
+        self._devices = Devices(local, self.gateway)
+        self._unacknowledged = Gathered[Interface, Interface](
+            lambda each: {each.name: each} if bridge.lacks_receipt(each) else {}
+        )
         self._flows = FlowTable(settings.ovs_rundir, BRIDGE)
         self._steering: dict[str, FlowTable] = {}
         self._plan: Plan | None = None
@@ -93,10 +101,9 @@ class Reconciler:
 
     def reconcile(self, snapshot: Snapshot, switch: Switch, offer: Offer) -> Outcome:
         self._troubles = []
-        datapath_type = _datapath_type(switch)
-        self._doubt_broken_links(switch)
+        self._devices.look_at(switch)
         with self._step("gateway"):
-            self.gateway.ensure(datapath_type, self._release)
+            self._devices.ensure_gateway()
         if self._held is None:
             with self._step("flows"):
                 self._adopt(switch)
@@ -110,20 +117,21 @@ class Reconciler:
         plan = self._planner.plan(snapshot, switch, offer, environment, self._held, self._draining)
         self._withdraw(plan, self._held)
         with self._step("switch"):
-            self._links.add(plan.veths, links.link_mtu(datapath_type), self._release)
+            self._devices.add_links(plan.veths)
         with self._step("switch"):
-            self._transact(bridge.additions(switch, plan.plugs, datapath_type))
+            self._devices.add_ports(plan.plugs)
         self._publish_identities(plan)
         with self._step("gateway"):
             self.gateway.set_routes(plan.routes)
-        ready = self._install_flows(plan, switch)
+        self.tripwires.apply(plan.tripwires)
+        unready = self._install_flows(plan, switch)
         with self._step("connections"):
             self._sweep(plan)
         with self._step("switch"):
-            self._acknowledge(plan, switch, ready)
-            self._remove_devices(plan, switch)
+            self._acknowledge(plan, switch, unready)
+            self._devices.keep_only(plan.veths, plan.plugs)
         self._plan = plan
-        return Outcome(plan, ready, tuple(dict.fromkeys(self._troubles)))
+        return Outcome(plan, unready, tuple(dict.fromkeys(self._troubles)))
 
     def keep_services_up(self) -> None:
         """With no snapshot yet, they run from the files that the last agent left."""
@@ -139,23 +147,6 @@ class Reconciler:
             yield
         except (HostError, OSError) as error:
             self._troubles.append(Trouble(code, str(error)))
-
-    def _transact(self, operations: list[Operation]) -> None:
-        if operations:
-            self._local.database.transact(operations)
-
-    def _doubt_broken_links(self, switch: Switch) -> None:
-        for name, each in switch.own_interfaces.items():
-            if each.link_down or each.ofport == -1:
-                self._links.doubt(wiring.veth_ends(name))
-                if name == wiring.GATEWAY_PORT:
-                    self.gateway.doubt()
-
-    def _release(self, names: Collection[str]) -> None:
-        """Takes links that have gone off the switch, before they are made again."""
-        switch = self._local.switch()
-        if switch and (dead := [switch.own_interfaces[name] for name in names if name in switch.own_interfaces]):
-            bridge.release(self._local.database, switch, dead)
 
     def _adopt(self, switch: Switch) -> None:
         held = slots.from_cookies(self._flows.cookies()) if BRIDGE in switch.bridges else {}
@@ -196,25 +187,25 @@ class Reconciler:
             self._troubles.append(Trouble("state_unwritable", "cannot write the state files; is the disk full?"))
 
     def _install_flows(self, plan: Plan, switch: Switch) -> frozenset[str]:
-        groups = plan.flows
+        """Returns the guests that are not served."""
+        groups, unready = plan.flows, set(plan.flowless)
         if self._confirmed is not plan.slots:
             confirmed = self._confirmed.items()
-            unconfirmed = {
+            unready.update(
                 port_id
                 for port_id, guest in plan.guests.items()
                 if any((lease.claim, lease.slot) not in confirmed for lease in guest.leases)
-            }
-            groups = {owner: flows for owner, flows in groups.items() if owner not in unconfirmed}
-        ready: set[str] = set()
+            )
+            groups = {owner: flows for owner, flows in groups.items() if owner not in unready}
+        installed = False
         if wiring.GATEWAY_PORT in switch.own_interfaces and switch.own_interfaces[wiring.GATEWAY_PORT].ofport:
             with self._step("flows"):
                 self._flows.apply(groups)
-                ready = set(compress(groups, groups.values()))
-                ready.discard(SHARED)
+                installed = True
         for name in plan.steering.keys() | self._steering.keys():
             if not self._steer(name, plan.steering.get(name, {}), switch):
-                ready.difference_update(plan.steering.get(name, ()))
-        return frozenset(ready if self.proxy.has_maps else ())
+                unready |= plan.guests.keys() & plan.steering.get(name, ())
+        return frozenset(unready if installed and self.proxy.has_maps else plan.guests)
 
     def _steer(self, name: str, groups: FlowGroups, switch: Switch) -> bool:
         with self._step("flows"):
@@ -254,20 +245,14 @@ class Reconciler:
             self.proxy.end_sessions([(each.peer, each.peer_port) for each in survivors])
         return left
 
-    def _acknowledge(self, plan: Plan, switch: Switch, ready: frozenset[str]) -> None:
-        if plan.steering:
-            names = [plan.guests[port_id].port.interface for port_id in ready]
-            names += [each.interface for each in plan.skipped.values() if not each.waiting]
-            self._transact(bridge.receipts(switch.interfaces[name] for name in names if name))
-
-    def _remove_devices(self, plan: Plan, switch: Switch) -> None:
-        unwanted = [
-            each
-            for name, each in switch.own_interfaces.items()
-            if name not in plan.plugs or plan.plugs[name].bridge != each.bridge
-        ]
-        self._transact(bridge.removals(switch, unwanted))
-        self._links.keep_only(plan.veths)
+    def _acknowledge(self, plan: Plan, switch: Switch, unready: frozenset[str]) -> None:
+        if plan.steering and (lacking := self._unacknowledged.follow(switch.interfaces)):
+            done = {each.interface for each in plan.skipped.values() if not each.waiting}
+            done.update(
+                name for name in lacking if name in plan.plugged and plan.plugged[name].port.port_id not in unready
+            )
+            if operations := [bridge.receipt(each) for name, each in lacking.items() if name in done]:
+                self._local.database.transact(operations)
 
     def _audit(self) -> None:
         """Looks for the rarer damage, which the quick checks cannot see."""
@@ -277,11 +262,3 @@ class Reconciler:
         for table in (self._flows, *self._steering.values()):
             with contextlib.suppress(HostError):
                 table.audit()
-
-
-def _datapath_type(switch: Switch) -> str:
-    """That of the guests' bridge, since a patch port cannot leave its datapath."""
-    served = (each.bridge for each in switch.interfaces.values() if records.FACTS_KEY in each.port_external_ids)
-    name = switch.integration_bridge if switch.integration_bridge in switch.bridges else min(served, default=None)
-    found = switch.bridges.get(name or BRIDGE) or next(iter(switch.bridges.values()), None)
-    return found.datapath_type if found else switch.external_ids.get("ovn-bridge-datapath-type", "system")

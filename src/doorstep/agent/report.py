@@ -90,7 +90,7 @@ class Saver:
         now, outcome = time.monotonic(), progress.outcome
         if outcome is not self._outcome and (plan := outcome.plan):
             self._outcome = outcome
-            content = plan.guests, plan.skipped, plan.listeners, outcome.ready, progress.namespace
+            content = plan.guests, plan.skipped, plan.listeners, outcome.unready, progress.namespace
             if content != self._content:
                 self._changed_at, self._unsaved_since = now, self._unsaved_since or now
             self._content = content
@@ -106,7 +106,7 @@ class Saver:
 def _served(guest: Guest, outcome: Outcome, listeners: tuple[Listener, ...], vlans: Mapping[str, int]) -> Json:
     port, way_in = guest.port, guest.port.way_in
     reason = None
-    if port.port_id not in outcome.ready:
+    if port.port_id in outcome.unready:
         reason = next((each.message for each in outcome.troubles), "waiting for Open vSwitch to add its attachment")
     elif isinstance(way_in, MetadataPort) and way_in.held_by:
         reason = f"the stock agent's interface {way_in.held_by} holds the metadata port; run `doorstep takeover`"

@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from doorstep.agent.reconciler import Outcome
+from doorstep.changes import Follower
+from doorstep.plan.guests import Guest
 
 
 class Histogram:
@@ -27,7 +29,7 @@ class Timings:
         # By the code of the step that failed.
         self.errors: Counter[str] = Counter()
         self.last_turn = time.monotonic()
-        self._ready: frozenset[str] = frozenset()
+        self._guests = Follower[Guest]()
         self._pending_since: dict[str, float] = {}
 
     def record(self, started: float, outcome: Outcome) -> None:
@@ -37,9 +39,10 @@ class Timings:
         self.errors.update({trouble.code for trouble in outcome.troubles})
         if outcome.plan is None:
             return
-        for port_id in outcome.ready - self._ready:
-            self.time_to_ready.observe(now - self._pending_since.get(port_id, started))
-        self._ready = outcome.ready
+        gone, come = self._guests.changes(outcome.plan.guests)
+        for port_id in (come.keys() - gone.keys()) | self._pending_since.keys():
+            if port_id in outcome.plan.guests and port_id not in outcome.unready:
+                self.time_to_ready.observe(now - self._pending_since.get(port_id, started))
         waiting = [port_id for port_id, each in outcome.plan.skipped.items() if each.waiting]
-        pending = (*waiting, *(outcome.plan.guests.keys() - outcome.ready))
+        pending = (*waiting, *outcome.unready)
         self._pending_since = {port_id: self._pending_since.get(port_id, started) for port_id in pending}

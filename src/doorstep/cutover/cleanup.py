@@ -16,15 +16,15 @@ from doorstep.config.settings import Settings
 from doorstep.config.state import StateDirectory
 from doorstep.cutover import stock_agent
 from doorstep.errors import DoorstepError, HostError, InputError
-from doorstep.host import bridge, links
+from doorstep.host import bridge, links, tripwires
 from doorstep.host.flow_table import FlowTable
 from doorstep.host.gateway import Gateway
-from doorstep.host.services import HAPROXY, RESPONDER, Program, Service
+from doorstep.host.services import HAPROXY, RESPONDER, Mark, Program, Service
 from doorstep.model import records
 from doorstep.model.switch import BRIDGE, Interface, Switch
 from doorstep.ovsdb.database import Operation, edit_map, is_row
 from doorstep.plan import wiring
-from doorstep.sources.local import LocalDatabase
+from doorstep.sources.local import AGENT_LOCK, LocalDatabase
 from doorstep.sources.ovn import southbound
 
 _AGENT = Program("agent", state.AGENT_SOCKET, list)
@@ -41,7 +41,7 @@ def clean_up(settings: Settings, say: Callable[[str], None]) -> None:
         if directory.path.is_dir():
             _require_within_reach(directory)
             _stop(_AGENT, directory, held, say)
-        if not local.database.claim("doorstep_agent"):
+        if not local.database.claim(AGENT_LOCK):
             raise HostError("an agent with another state_path is running here; give cleanup that agent's --config-file")
         switch = local.connect()
         _remove_steering(settings, switch, say)
@@ -51,8 +51,8 @@ def clean_up(settings: Settings, say: Callable[[str], None]) -> None:
             for program, file in ((HAPROXY, state.HAPROXY_CONFIG), (RESPONDER, state.RESPONDER_TABLE)):
                 (directory.path / file).unlink(missing_ok=True)
                 _stop(program, directory, held, say)
-        for program in (HAPROXY, RESPONDER):
-            Service(program, directory).end_strays()
+        for name in (HAPROXY.name, RESPONDER.name, tripwires.KEEPER):
+            Mark(name, directory).end_processes()
         _remove_devices(settings, say)
         _restore_liveness(settings, directory, switch, say)
         if directory.path.is_dir():
@@ -130,12 +130,10 @@ def _restore_liveness(
     # That agent writes the very keys that Doorstep does, and they are its own again.
     if saved is None or (running and running.program == stock_agent.METADATA_AGENT):
         return
-    try:
-        earlier = {key: value for key, value in dict(json.loads(saved)).items() if key in liveness.KEYS}
-    except (ValueError, TypeError):
-        earlier = dict.fromkeys((liveness.ID_KEY, liveness.HEARTBEAT_KEY))
-    if running:
-        earlier = dict.fromkeys((liveness.ID_KEY, liveness.HEARTBEAT_KEY))
+    earlier = dict.fromkeys((liveness.ID_KEY, liveness.HEARTBEAT_KEY))
+    if not running:
+        with contextlib.suppress(ValueError, TypeError):
+            earlier = {key: value for key, value in dict(json.loads(saved)).items() if key in liveness.KEYS}
     try:
         with southbound.visit(settings.southbound, switch, _SWITCH_SECONDS) as (chassis_name, connection):
             connection.transact([edit_map("Chassis_Private", [["name", "==", chassis_name]], "external_ids", earlier)])

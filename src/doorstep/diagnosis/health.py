@@ -24,7 +24,7 @@ from doorstep.plan.wiring import GATEWAY_PORT
 SecretCheck = Callable[[StateDirectory, str], Trouble | None]
 
 _PORT_FAULTS = {
-    "attachment_missing": "the veth pair of its network is missing",
+    "attachment_missing": "its attachment to br-doorstep is missing",
     "flows_missing": "its flows are missing from Open vSwitch",
     "identity_missing": "HAProxy does not know its slots",
 }
@@ -112,7 +112,8 @@ class Examination:
 
     def _faults(self, ports: list[Json]) -> dict[str, str]:
         rundir = self._settings.ovs_rundir
-        cookies = Counter(re.findall(r"cookie=(0x[0-9a-f]+)", FlowTable(rundir, BRIDGE).dump()))
+        own = FlowTable(rundir, BRIDGE)
+        cookies, attached = Counter(re.findall(r"cookie=(0x[0-9a-f]+)", own.dump())), own.port_names()
 
         @cache
         def steered(bridge: str) -> Counter[str]:
@@ -123,7 +124,8 @@ class Examination:
         faults = {}
         for port in ports:
             way_in, flows = port.get("bridge_port"), port.get("flows", {"cookies": [], "count": 0, "steering": 0})
-            if not way_in and not links.exists(port["attachment"]["outer"]):
+            attachment = port["attachment"]
+            if attachment["inner"] not in attached or not (way_in or links.exists(attachment["outer"])):
                 faults[port["port_id"]] = "attachment_missing"
             elif sum(cookies[each] for each in flows["cookies"]) < flows["count"] or (
                 way_in and steered(way_in["bridge"])[str(way_in["ofport"])] < flows["steering"]

@@ -51,16 +51,15 @@ def bridge_removal(switch: Switch) -> list[Operation]:
     return [_mutate("Open_vSwitch", [], "bridges", "delete", as_uuid(bridge.uuid))] if bridge else []
 
 
-def receipts(interfaces: Iterable[Interface]) -> list[Operation]:
-    """Tell Neutron's agent that the facts on these ports have been acted on."""
-    operations = []
-    for interface in interfaces:
-        ids = interface.port_external_ids
-        receipt = records.receipt(ids[records.FACTS_KEY])
-        if ids.get(records.READY_KEY) != receipt:
-            where = is_row(interface.port_uuid)
-            operations.append(edit_map("Port", where, "external_ids", {records.READY_KEY: receipt}))
-    return operations
+def lacks_receipt(interface: Interface) -> bool:
+    ids = interface.port_external_ids
+    return records.FACTS_KEY in ids and ids.get(records.READY_KEY) != records.receipt(ids[records.FACTS_KEY])
+
+
+def receipt(interface: Interface) -> Operation:
+    """Tells Neutron's agent that the facts on this port have been acted on."""
+    value = records.receipt(interface.port_external_ids[records.FACTS_KEY])
+    return edit_map("Port", is_row(interface.port_uuid), "external_ids", {records.READY_KEY: value})
 
 
 def _named(name: str) -> list[Any]:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from doorstep.changes import changed_keys
+from doorstep.changes import changed_keys, patched
 from doorstep.errors import HostError
 from doorstep.host import commands
 from doorstep.host.flow_counter import FlowCounter
@@ -32,6 +32,9 @@ class FlowTable:
         self._generation = 0
         self._counted_at = 0.0
 
+    def port_names(self) -> set[str]:
+        return set(re.findall(r"^ \d+\((.+)\): addr", self._ofctl("dump-ports-desc", f"unix:{self._socket}"), re.M))
+
     def cookies(self) -> set[int]:
         return {int(cookie, 16) for cookie in re.findall(r"cookie=(0x[0-9a-f]+)", self.dump())}
 
@@ -49,7 +52,7 @@ class FlowTable:
                 owner: tuple(flow for flow in installed.get(owner, ()) if flow.cookie not in cookies)
                 for owner in owners
             }
-            self._installed = {**installed, **left}
+            self._installed = patched(installed, (), left)
 
     def apply(self, groups: Groups) -> None:
         installed, self._installed = self._installed, None

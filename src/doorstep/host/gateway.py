@@ -51,8 +51,9 @@ class Gateway:
         """Have the addresses and routes set again."""
         self._configured = False
 
-    def ensure(self, datapath_type: str, release: links.Release) -> None:
-        self._mtu = links.link_mtu(datapath_type)
+    def ensure(self, datapath_type: str, mtu: int, release: links.Release) -> None:
+        if mtu != self._mtu:
+            self._mtu, self._configured = mtu, False
         if not _is_namespace(self.namespace):
             self.remove()
             self.namespace = self._prefix + secrets.token_hex(3)
@@ -104,7 +105,7 @@ class Gateway:
         return routes
 
     def _configure(self, fill_checksums: bool) -> None:
-        commands.ip(links.raise_lines(GATEWAY_PORT))
+        commands.ip(links.raise_lines(GATEWAY_PORT, self._mtu))
         links.deafen(GATEWAY_PORT)
         with netns.inside(self.namespace):
             for key, value in _SYSCTLS.items():
@@ -116,7 +117,7 @@ class Gateway:
         neighbour = f"lladdr {addresses.POOL_MAC} dev {_DEVICE} nud permanent"
         lines = [
             *([f"link set {_DEVICE} addrgenmode none"] if self.ipv6 else []),
-            f"link set {_DEVICE} up",
+            f"link set {_DEVICE} mtu {self._mtu} up",
             f"address replace {addresses.METADATA_V4}/32 dev {_DEVICE}",
             f"neighbour replace {addresses.NEXT_HOP_V4} {neighbour}",
             self._route(addresses.POOL_V4, USUAL_MTU),

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 from doorstep.host.commands import ip
+from doorstep.plan.guests import USUAL_MTU
 from doorstep.plan.wiring import OUTER_VETH
 
 # Called with the names of links just before they are made.
@@ -12,11 +13,15 @@ Release = Callable[[Collection[str]], None]
 
 # Links are deleted by group, since each deletion on its own waits tens of milliseconds in the kernel.
 _DOOMED_GROUP = 0x0D005
+_MOST_MTU = 65535
 
 
-def link_mtu(datapath_type: str) -> int:
-    """Large enough for any tenant's frames. The userspace datapath allocates this much for every read."""
-    return 65535 if datapath_type == "system" else 9216
+def link_mtu(datapath_type: str, largest_on_switch: int) -> int:
+    """Large enough for any frame that can enter the switch.
+
+    The userspace datapath allocates 32 such frames each time it polls a link, so there it is no larger.
+    """
+    return _MOST_MTU if datapath_type == "system" else min(max(largest_on_switch, USUAL_MTU), _MOST_MTU)
 
 
 def exists(name: str) -> bool:
@@ -26,8 +31,8 @@ def exists(name: str) -> bool:
         return False
 
 
-def raise_lines(name: str) -> list[str]:
-    return [f"link set {name} arp off addrgenmode none", f"link set {name} up"]
+def raise_lines(name: str, mtu: int) -> list[str]:
+    return [f"link set {name} mtu {mtu} arp off addrgenmode none", f"link set {name} up"]
 
 
 def deafen(name: str) -> None:
@@ -55,13 +60,16 @@ class Links:
         self._present = {name for _, name in socket.if_nameindex() if name.startswith(OUTER_VETH)}
         # Those that this process has seen through to the end.
         self._ready: set[str] = set()
+        self._mtu = 0
 
     def doubt(self, names: Collection[str]) -> None:
         """Have these pairs checked again."""
         self._ready.difference_update(names)
 
     def add(self, pairs: Mapping[str, str], mtu: int, release: Release) -> None:
-        new = {outer: inner for outer, inner in pairs.items() if outer not in self._ready}
+        if mtu != self._mtu:
+            self._mtu, self._ready = mtu, set()
+        new = {outer: pairs[outer] for outer in sorted(pairs.keys() - self._ready)}
         missing = {outer: inner for outer, inner in new.items() if not exists(outer)}
         release([*missing, *missing.values()])
         lines = []
@@ -69,7 +77,7 @@ class Links:
             if outer in missing:
                 shape = f"mtu {mtu} numtxqueues 1 numrxqueues 1"
                 lines.append(f"link add {outer} {shape} type veth peer name {inner} {shape}")
-            lines += raise_lines(outer) + raise_lines(inner)
+            lines += raise_lines(outer, mtu) + raise_lines(inner, mtu)
         self._present.update(new)
         ip(lines)
         for name in (*new, *new.values()):

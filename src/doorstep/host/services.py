@@ -63,13 +63,31 @@ def descriptor_limit() -> int:
     return min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], _MOST_DESCRIPTORS)
 
 
+class Mark:
+    """Tells a process that we started by its environment, where a lock cannot."""
+
+    def __init__(self, name: str, directory: StateDirectory) -> None:
+        self._value = f"{name} {directory.path}"
+
+    def environment(self) -> dict[str, str]:
+        return {**{key: value for key, value in os.environ.items() if key != "NOTIFY_SOCKET"}, _MARK: self._value}
+
+    def end_processes(self) -> None:
+        mark = os.fsencode(f"{_MARK}={self._value}")
+        for process in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError), open(os.pidfd_open(int(process.name)), "rb", buffering=0) as handle:
+                if mark in (process / "environ").read_bytes().split(b"\0"):
+                    signal.pidfd_send_signal(handle.fileno(), signal.SIGKILL)
+                    select.select([handle], [], [], 1)
+
+
 class Service:
     """A program runs for as long as it holds its lock, which it inherits from whoever starts it."""
 
     def __init__(self, program: Program, directory: StateDirectory) -> None:
         self.program, self._directory = program, directory
         self._child: subprocess.Popen[bytes] | None = None
-        self._mark = f"{program.name} {directory.path}"
+        self._mark = Mark(program.name, directory)
         self._failed_starts = 0
         self._started_at = 0.0
         self.starts = 0
@@ -94,13 +112,12 @@ class Service:
         self._started_at = time.monotonic()
         self._failed_starts += 1
         self.end_strays()
-        environment = {key: value for key, value in os.environ.items() if key != "NOTIFY_SOCKET"}
         try:
             with open(self._open_log(), "wb") as log:
                 self._child = subprocess.Popen(
                     self.program.command(),
                     cwd=self._directory.path,
-                    env={**environment, _MARK: self._mark},
+                    env=self._mark.environment(),
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
@@ -117,7 +134,7 @@ class Service:
         self.end_strays()
         os.chdir(self._directory.path)
         command = self.program.command()
-        os.execve(command[0], command, {**os.environ, _MARK: self._mark})
+        os.execve(command[0], command, self._mark.environment())
 
     def last_words(self) -> str:
         log = self._directory.read(f"{self.program.name}.log") or b""
@@ -146,12 +163,7 @@ class Service:
 
     def end_strays(self) -> None:
         """End a copy whose lock was deleted or moved with the state folder. It would serve stale tables."""
-        mark = os.fsencode(f"{_MARK}={self._mark}")
-        for process in Path("/proc").glob("[0-9]*"):
-            with contextlib.suppress(OSError), open(os.pidfd_open(int(process.name)), "rb", buffering=0) as handle:
-                if mark in (process / "environ").read_bytes().split(b"\0"):
-                    signal.pidfd_send_signal(handle.fileno(), signal.SIGKILL)
-                    select.select([handle], [], [], 1)
+        self._mark.end_processes()
 
     def _open_log(self) -> int:
         path = self._directory.path / f"{self.program.name}.log"

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 BRIDGE = "br-doorstep"
 # In external_ids of every interface that Doorstep made. The value is a format version.
 OWNER_KEY = "doorstep:owner"
+# The keys by which Nova and libvirt name an interface's VM.
+VM_KEYS = ("vm-uuid", "vm-id")
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +21,7 @@ class Interface:
     port_external_ids: Mapping[str, str]
     mtu: int | None = None
     link_down: bool = False
+    uuid: int = 0
 
     @property
     def is_ours(self) -> bool:
@@ -34,7 +37,7 @@ class Interface:
 
     @property
     def vm_id(self) -> str | None:
-        return self.external_ids.get("vm-uuid") or self.external_ids.get("vm-id")
+        return next(filter(None, map(self.external_ids.get, VM_KEYS)), None)
 
 
 @dataclass(frozen=True, slots=True)

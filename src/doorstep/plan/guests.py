@@ -3,11 +3,10 @@
 from collections import defaultdict
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
-from operator import attrgetter
 
-from doorstep.changes import Memo, Ties, changed_keys, patched
+from doorstep.changes import Distinct, Memo, Ties, changed_keys, patched
 from doorstep.model.addresses import slot_prefix
-from doorstep.model.ports import BridgePort, Port, Skipped, Snapshot
+from doorstep.model.ports import BridgePort, MetadataPort, Port, Skipped, Snapshot
 from doorstep.model.table import Json
 from doorstep.plan import identity, slots, steering, wiring
 from doorstep.plan.flows import Flow, Lease, port_flows
@@ -39,7 +38,7 @@ class GuestsPlan:
     skipped: Mapping[str, Skipped]
     # Claim to slot.
     slots: Mapping[int, int]
-    attachments: Mapping[str, Attachment]
+    attachments: frozenset[Attachment]
     trunks: Mapping[str, Json]
 
 
@@ -64,7 +63,7 @@ class GuestsPlanner:
     """A pure function of its arguments. It is an object only to plan again no port that a change cannot reach."""
 
     def __init__(self) -> None:
-        self._last = GuestsPlan({}, {}, {}, {}, {})
+        self._last = GuestsPlan({}, {}, {}, frozenset(), {})
         self._ports: Mapping[str, Port | Skipped] = {}
         # None when the next plan must be made whole.
         self._context: Context | None = None
@@ -73,6 +72,8 @@ class GuestsPlanner:
         self._basics = Memo(_basics)
         self._guest = Memo(_guest)
         self._trunks = Memo(identity.trunks_entry)
+        self._in_use = Distinct[Guest, Attachment](lambda guest: [guest.attachment])
+        self._attachments = Memo(_attachments)
 
     def plan(self, snapshot: Snapshot, context: Context) -> GuestsPlan:
         ports = snapshot.ports
@@ -87,9 +88,9 @@ class GuestsPlanner:
     def _renumbered(self, context: Context) -> list[str] | None:
         """The ports whose attachment has new OpenFlow numbers, or None if the change concerns all."""
         before = self._context
-        if before is None or before.options != context.options or context.held_slots != self._last.slots:
+        if before is None or (before.options, context.held_slots) != (context.options, self._last.slots):
             return None
-        names = {name for name, _ in before.ofports.items() ^ context.ofports.items()}
+        names = changed_keys(before.ofports, context.ofports)
         if GATEWAY_PORT in names:
             return None
         guests = self._last.guests.items() if names else ()
@@ -106,26 +107,12 @@ class GuestsPlanner:
             # A hash that another port has too.
             return self._replan(sorted({*stale, *snapshot.ports}), snapshot, context, whole=True)
         assigned = slots.assign(claims, context.held_slots, context.reserved_slots)
-        contested = _repeated(claims) if len(assigned) < len(claims) else frozenset[int]()
-
-        parents: dict[str, list[Port]] = defaultdict(list)
-        for each in basics:
-            if each.port.trunk and each.machine:
-                parents[each.machine].append(each.port)
-
-        fresh = {}
-        ofport = context.ofports.get
-        for each in basics:
-            port, attachment = each.port, each.attachment
-            numbers = tuple([assigned.get(claim, 0) for claim in each.claims])
-            if 0 in numbers or (contested and not contested.isdisjoint(each.claims)):
-                skipped[port.port_id] = _skip(port, "no slot is free for one of its addresses")
-                # Any other port's leaving may make room.
-                self._context = None
-                continue
-            ofports = ofport(attachment.outer), ofport(attachment.inner), ofport(GATEWAY_PORT)
-            has_trunks = each.machine in parents
-            fresh[port.port_id] = self._guest(port.port_id, each, numbers, ofports, has_trunks, context.secret)
+        parents = _trunk_parents(basics)
+        fresh = self._place(basics, assigned, parents, context)
+        for port in (port for port in ports if port.port_id not in fresh):
+            skipped[port.port_id] = _skip(port, "no slot is free for one of its addresses")
+            # Any other port's leaving may make room.
+            self._context = None
 
         machines = list(last.trunks) if whole else [name for each in former if (name := identity.machine_of(each.port))]
         trunks = {machine: self._trunks(machine, each) for machine, each in parents.items()}
@@ -133,15 +120,30 @@ class GuestsPlanner:
         for memo in (self._subport, self._basics, self._guest):
             memo.end_round(stale)
         guests = patched(last.guests, stale, fresh)
-        early = [wiring.attachment_for(each, context.integration_bridge) for each in snapshot.awaited]
-        attachments = {each.inner: each for each in (*early, *map(attrgetter("attachment"), guests.values()))}
+        in_use = self._in_use.follow(guests)
         return GuestsPlan(
             guests=guests,
             skipped=patched(last.skipped, stale, skipped),
             slots=patched(last.slots, freed, assigned),
-            attachments=attachments,
+            attachments=self._attachments(None, in_use, snapshot.awaited, context.integration_bridge),
             trunks=patched(last.trunks, machines, trunks),
         )
+
+    def _place(
+        self, basics: list["_Basics"], assigned: Mapping[int, int], with_trunks: Container[str | None], context: Context
+    ) -> dict[str, Guest]:
+        """The guests of those ports that have a slot of their own for each address."""
+        contested = _repeated([claim for each in basics for claim in each.claims])
+        guests, ofport = {}, context.ofports.get
+        for each in basics:
+            numbers = tuple([assigned.get(claim, 0) for claim in each.claims])
+            if all(numbers) and contested.isdisjoint(each.claims):
+                port_id, attachment = each.port.port_id, each.attachment
+                ofports = ofport(attachment.outer), ofport(attachment.inner), ofport(GATEWAY_PORT)
+                guests[port_id] = self._guest(
+                    port_id, each, numbers, ofports, each.machine in with_trunks, context.secret
+                )
+        return guests
 
     def _admit(
         self, port_ids: list[str], known: Mapping[str, Port | Skipped], subports_inherit: bool
@@ -182,6 +184,21 @@ def _basics(port: Port, integration_bridge: str) -> _Basics:
     addresses, claims = zip(*slots.claims_of(port), strict=True)
     attachment = wiring.attachment_for(port.way_in, integration_bridge)
     return _Basics(port, addresses, claims, attachment, identity.machine_of(port))
+
+
+def _trunk_parents(basics: list[_Basics]) -> dict[str, list[Port]]:
+    """By machine."""
+    parents = defaultdict(list)
+    for each in basics:
+        if each.port.trunk and each.machine:
+            parents[each.machine].append(each.port)
+    return parents
+
+
+def _attachments(
+    in_use: frozenset[Attachment], awaited: frozenset[MetadataPort], integration_bridge: str
+) -> frozenset[Attachment]:
+    return in_use.union(wiring.attachment_for(each, integration_bridge) for each in awaited)
 
 
 def _with_identity_of(subport: Port, project_id: str, instance_id: str | None, vouched: bool) -> Port:

@@ -1,25 +1,24 @@
 """The whole host's plan: what every driver is to make true."""
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
-from typing import Generic, TypeVar
 
-from doorstep.changes import Memo, changed_keys, patched
+from doorstep.changes import Distinct, Follower, Gathered, Memo, patched
 from doorstep.config.settings import Settings
 from doorstep.model import table
 from doorstep.model.channels import Endpoint
 from doorstep.model.ports import Skipped, Snapshot
-from doorstep.model.switch import Switch
+from doorstep.model.switch import Interface, Switch
 from doorstep.plan import channels, flows, steering, wiring
 from doorstep.plan.channels import Credentials, Listener
 from doorstep.plan.flows import Flow
 from doorstep.plan.guests import Context, Guest, GuestsPlan, GuestsPlanner
 from doorstep.plan.haproxy.config import ProxyConfig, proxy_config
 from doorstep.plan.haproxy.syntax import Environment
+from doorstep.plan.tripwires import Tripwire, TripwirePlanner
 from doorstep.plan.wiring import GATEWAY_PORT, Attachment, Plug
 
-Value = TypeVar("Value")
 FlowGroups = Mapping[str, tuple[Flow, ...]]
 # The group of the flows that belong to no port. No port can have this name.
 SHARED = " shared"
@@ -53,34 +52,27 @@ class Plan:
     grants: Mapping[str, str]
     responder_table: Mapping[str, Mapping[str, object]]
     flows: FlowGroups
+    # The guests that have no flows yet.
+    flowless: Mapping[str, Guest]
     # By bridge.
     steering: Mapping[str, FlowGroups]
-
-
-class _Gathered(Generic[Value]):
-    """One mapping of all guests' entries, whose keys no two guests share."""
-
-    def __init__(self, entries_of: Callable[[Guest], Mapping[str, Value]]) -> None:
-        self._entries_of = entries_of
-        self._entries: Mapping[str, Value] = {}
-
-    def follow(self, gone: Iterable[Guest], come: Iterable[Guest]) -> Mapping[str, Value]:
-        stale = [key for guest in gone for key in self._entries_of(guest)]
-        fresh = {key: value for guest in come for key, value in self._entries_of(guest).items()}
-        self._entries = patched(self._entries, stale, fresh)
-        return self._entries
+    # These two are by the name of the guest's interface.
+    plugged: Mapping[str, Guest]
+    tripwires: Mapping[str, Tripwire]
 
 
 class Planner:
     """A pure function of its arguments. It is an object only to reuse the work for what is unchanged."""
 
     def __init__(self) -> None:
-        self._guests = GuestsPlanner()
-        self._last_guests: Mapping[str, Guest] = {}
-        self._routes = _Gathered(lambda guest: guest.routes)
-        self._map_entries = _Gathered(lambda guest: {guest.port.port_id: guest.map_entries})
-        self._table_entries = _Gathered(lambda guest: {guest.key: guest.table_entry})
-        self._flows = _Gathered(lambda guest: {guest.port.port_id: guest.flows})
+        self._guests, self._flows, self._tripwires = GuestsPlanner(), _FlowGroups(), TripwirePlanner()
+        self._ofports = Gathered[Interface, int](lambda each: {each.name: each.ofport or 0} if each.is_open else {})
+        self._routes = Gathered[Guest, int](lambda guest: guest.routes)
+        self._map_entries = Gathered[Guest, Mapping[str, str]](lambda guest: {guest.port.port_id: guest.map_entries})
+        self._table_entries = Gathered[Guest, table.Json](lambda guest: {guest.key: guest.table_entry})
+        self._flowless = Gathered[Guest, Guest](lambda guest: {} if guest.flows else {guest.port.port_id: guest})
+        self._plugged = Gathered[Guest, Guest](lambda guest: {name: guest} if (name := guest.port.interface) else {})
+        self._audiences = Distinct(_audience)
         self._wiring = Memo(_wiring)
         self._services = Memo(_services)
         self._grants = Memo(channels.grants_for)
@@ -95,7 +87,7 @@ class Planner:
         reserved_slots: Container[int],
     ) -> Plan:
         settings = offer.settings
-        ofports = {name: each.ofport for name, each in switch.own_interfaces.items() if each.is_open and each.ofport}
+        ofports = self._ofports.follow(switch.own_interfaces)
         context = Context(
             secret=settings.nova.secret,
             subports_inherit=settings.subports_inherit,
@@ -105,44 +97,77 @@ class Planner:
             reserved_slots=reserved_slots,
         )
         planned = self._guests.plan(snapshot, context)
-        before, after = self._last_guests, planned.guests
-        self._last_guests, changed = after, changed_keys(before, after)
-        gone, come = ([guests[key] for key in changed if key in guests] for guests in (before, after))
-        veths, plugs = self._wiring(None, planned.attachments)
+        guests = planned.guests
+        veths, plugs, patches = self._wiring(None, planned.attachments)
         proxy, responder_settings, channel_entries = self._services(None, offer, environment)
-        ports = [guest.port for guest in after.values()] if offer.listeners else []
-        audiences = frozenset([(port.network_id, port.project_id, port.api_channels) for port in ports])
-        grants = self._grants(None, offer.listeners, audiences)
-        own_flows = {**self._flows.follow(gone, come)}
-        if GATEWAY_PORT in ofports:
-            own_flows[SHARED] = flows.gateway_flows(ofports[GATEWAY_PORT])
+        grants = self._grants(None, offer.listeners, self._audiences.follow(guests))
+        self._flows.follow(planned, patches, ofports)
+        plugged = self._plugged.follow(guests)
         return Plan(
-            guests=planned.guests,
+            guests=guests,
             skipped=planned.skipped,
             listeners=offer.listeners,
             channels_digest=offer.channels_digest,
             slots=planned.slots,
             veths=veths,
             plugs=plugs,
-            routes=self._routes.follow(gone, come),
+            routes=self._routes.follow(guests),
             proxy=proxy,
-            guests_map=self._map_entries.follow(gone, come),
+            guests_map=self._map_entries.follow(guests),
             grants=grants,
             responder_table={
                 table.SETTINGS: responder_settings,
-                table.GUESTS: self._table_entries.follow(gone, come),
+                table.GUESTS: self._table_entries.follow(guests),
                 table.TRUNKS: planned.trunks,
                 table.CHANNELS: channel_entries,
                 table.GRANTS: grants,
             },
-            flows=own_flows,
-            steering=_steering(planned, ofports),
+            flows=self._flows.own,
+            flowless=self._flowless.follow(guests),
+            steering=self._flows.steering,
+            plugged=plugged,
+            tripwires=self._tripwires.plan(plugged, switch),
         )
 
 
-def _wiring(attachments: Mapping[str, Attachment]) -> tuple[Mapping[str, str], Mapping[str, Plug]]:
-    veths = {each.outer: each.inner for each in attachments.values() if not each.is_patch}
-    return veths, wiring.plugs_for(attachments.values())
+class _FlowGroups:
+    """Each bridge's flows, by owner."""
+
+    def __init__(self) -> None:
+        self.own: FlowGroups = {}
+        self.steering: Mapping[str, FlowGroups] = {}
+        self._guests, self._skipped = Follower[Guest](), Follower[Skipped]()
+
+    def follow(self, planned: GuestsPlan, patches: list[Attachment], ofports: Mapping[str, int]) -> None:
+        gone, come = self._guests.changes(planned.guests)
+        own = {port_id: guest.flows for port_id, guest in come.items()}
+        if GATEWAY_PORT in ofports:
+            own[SHARED] = flows.gateway_flows(ofports[GATEWAY_PORT])
+        self.own = patched(self.own, [*gone, SHARED], own)
+
+        once_skipped, now_skipped = self._skipped.changes(planned.skipped)
+        fresh: dict[str, dict[str, tuple[Flow, ...]]] = defaultdict(dict)
+        for port_id, guest in come.items():
+            if guest.attachment.is_patch:
+                fresh[guest.attachment.bridge][port_id] = guest.steering
+        for port_id, skipped in now_skipped.items():
+            if skipped.bridge_port:
+                fresh[skipped.bridge_port.bridge][port_id] = steering.fence(skipped.bridge_port)
+        for each in patches:
+            if each.outer in ofports:
+                fresh[each.bridge][SHARED] = steering.patch_fence(ofports[each.outer])
+        stale = [*gone, *once_skipped, SHARED]
+        groups = {name: patched(self.steering.get(name, {}), stale, fresh[name]) for name in {*self.steering, *fresh}}
+        self.steering = {name: each for name, each in groups.items() if each}
+
+
+def _audience(guest: Guest) -> list[tuple[str, str, tuple[str, ...]]]:
+    return [(guest.port.network_id, guest.port.project_id, guest.port.api_channels)]
+
+
+def _wiring(attachments: frozenset[Attachment]) -> tuple[Mapping[str, str], Mapping[str, Plug], list[Attachment]]:
+    veths = {each.outer: each.inner for each in attachments if not each.is_patch}
+    return veths, wiring.plugs_for(attachments), [each for each in attachments if each.is_patch]
 
 
 def _services(offer: Offer, environment: Environment) -> tuple[ProxyConfig, table.Json, table.Json]:
@@ -160,18 +185,3 @@ def _services(offer: Offer, environment: Environment) -> tuple[ProxyConfig, tabl
     }
     proxy = proxy_config(settings, environment, offer.nova_servers, offer.nova_credentials, offer.listeners)
     return proxy, responder_settings, channels.table_entries(offer.listeners)
-
-
-def _steering(planned: GuestsPlan, ofports: Mapping[str, int]) -> dict[str, FlowGroups]:
-    by_bridge: dict[str, dict[str, tuple[Flow, ...]]] = defaultdict(dict)
-    patches = [each for each in planned.attachments.values() if each.is_patch]
-    for port_id, guest in planned.guests.items() if patches else ():
-        if guest.attachment.is_patch:
-            by_bridge[guest.attachment.bridge][port_id] = guest.steering
-    for port_id, skipped in planned.skipped.items():
-        if skipped.bridge_port:
-            by_bridge[skipped.bridge_port.bridge][port_id] = steering.fence(skipped.bridge_port)
-    for each in patches:
-        if each.outer in ofports:
-            by_bridge[each.bridge][SHARED] = steering.patch_fence(ofports[each.outer])
-    return dict(by_bridge)

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from operator import attrgetter
 
 from doorstep.model.ports import BridgePort, MetadataPort
 from doorstep.model.switch import BRIDGE
@@ -44,10 +45,14 @@ def attachment_for(way_in: MetadataPort | BridgePort, integration_bridge: str) -
 
 def plugs_for(attachments: Iterable[Attachment]) -> Mapping[str, Plug]:
     plugs = {GATEWAY_PORT: Plug(BRIDGE)}
-    for each in attachments:
+    for each in sorted(attachments, key=attrgetter("inner")):
         plugs[each.outer] = Plug(each.bridge, each.inner if each.is_patch else None, each.iface_id)
         plugs[each.inner] = Plug(BRIDGE, each.outer if each.is_patch else None)
     return plugs
+
+
+def count_standing_by(veths: Iterable[str], plugs: Mapping[str, Plug]) -> int:
+    return sum(plugs[name].iface_id is None for name in veths)
 
 
 def veth_ends(name: str) -> tuple[str, ...]:

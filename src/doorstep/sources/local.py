@@ -5,6 +5,8 @@ from doorstep.model.records import parse_mtu
 from doorstep.model.switch import Bridge, Interface, Switch
 from doorstep.ovsdb.database import Database, Row
 
+# Held in the database, so that two agents with different state folders meet.
+AGENT_LOCK = "doorstep_agent"
 _COLUMNS = {
     "Open_vSwitch": ["external_ids"],
     "Bridge": ["name", "ports", "datapath_type", "fail_mode"],
@@ -17,6 +19,7 @@ class LocalDatabase:
     def __init__(self, remote: str) -> None:
         self.database = Database("Open_vSwitch", [remote], _COLUMNS)
         self._unread: set[tuple[str, int]] = set()
+        self._bridges: dict[int, Row] = {}
         # Each Port row's bridge and interface names, and each Interface row's Port row.
         self._bridge_of: dict[int, str] = {}
         self._names_in: dict[int, list[str]] = {}
@@ -47,7 +50,7 @@ class LocalDatabase:
             if bridge := self._bridge_of.get(port_key):
                 port = rows["Port"][port_key]
                 for key in port["interfaces"]:
-                    interface = _interface(bridge, port_key, port, rows["Interface"][key])
+                    interface = _interface(bridge, port_key, port, key, rows["Interface"][key])
                     (ours if interface.is_ours else theirs)[interface.name] = interface
                     self._names_in.setdefault(port_key, []).append(interface.name)
                     self._port_of[key] = port_key
@@ -63,14 +66,27 @@ class LocalDatabase:
         ports = {key for table, key in self._unread if table == "Port"}
         ports.update(self._port_of.pop(key, 0) for table, key in self._unread if table == "Interface")
         if any(table == "Bridge" for table, _ in self._unread):
-            earlier, self._bridge_of = self._bridge_of, {}
-            for bridge in self.database.rows["Bridge"].values():
-                self._bridge_of |= dict.fromkeys(bridge["ports"], bridge["name"])
-            ports |= changed_keys(earlier, self._bridge_of)
+            earlier, self._bridges = self._bridges, dict(self.database.rows["Bridge"])
+            ports |= self._move_ports(
+                [(earlier.get(key), self._bridges.get(key)) for key in changed_keys(earlier, self._bridges)]
+            )
         return ports
 
+    def _move_ports(self, changes: list[tuple[Row | None, Row | None]]) -> set[int]:
+        """Takes bridges' rows as they were and as they are. Returns the ports that left or joined one."""
+        left, joined = set[int](), dict[int, str]()
+        for old, new in changes:
+            before, after = (set(row["ports"] if row else ()) for row in (old, new))
+            left |= before - after
+            if new:
+                joined |= dict.fromkeys(after - before, new["name"])
+        for key in left:
+            del self._bridge_of[key]
+        self._bridge_of |= joined
+        return left | joined.keys()
 
-def _interface(bridge: str, port_key: int, port: Row, row: Row) -> Interface:
+
+def _interface(bridge: str, port_key: int, port: Row, key: int, row: Row) -> Interface:
     return Interface(
         name=row["name"],
         bridge=bridge,
@@ -80,4 +96,5 @@ def _interface(bridge: str, port_key: int, port: Row, row: Row) -> Interface:
         port_external_ids=port["external_ids"],
         mtu=parse_mtu(row["mtu"]),
         link_down=row["link_state"] == "down",
+        uuid=key,
     )

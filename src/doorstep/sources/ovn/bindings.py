@@ -10,6 +10,7 @@ from doorstep.errors import InputError
 from doorstep.model import records, text
 from doorstep.ovsdb.database import Row
 
+TABLE = "Port_Binding"
 COLUMNS = (
     *("logical_port", "type", "datapath", "mac", "port_security", "external_ids", "parent_port", "tag"),
     *("chassis", "additional_chassis", "requested_chassis", "requested_additional_chassis"),

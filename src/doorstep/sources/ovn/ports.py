@@ -23,9 +23,9 @@ class Knowledge:
     bindings: Mapping[str, Binding] = field(default_factory=dict)
     localports: Mapping[str, Localport] = field(default_factory=dict)
     # Names whose row and subports have all arrived, if they exist.
-    received: frozenset[str] = frozenset()
+    received: Mapping[str, object] = field(default_factory=dict)
     # Datapaths whose localports have all arrived, if they exist.
-    searched: frozenset[int] = frozenset()
+    searched: Mapping[int, object] = field(default_factory=dict)
     # Every row arrives, so the two above say nothing.
     has_all: bool = False
 
@@ -45,10 +45,11 @@ class Joiner:
         self._subport = Memo(_subport_facts)
 
     def follow(self, known: Knowledge) -> None:
+        if known.localports is not self._known.localports:
+            self._by_datapath = {each.datapath: each for _, each in sorted(known.localports.items(), reverse=True)}
         changed, self._known = _changed_names(self._known, known), known
         if not changed:
             return
-        self._by_datapath = {each.datapath: each for _, each in sorted(known.localports.items(), reverse=True)}
         names = self._ties.retie({name: _ties_of(known.bindings.get(name)) for name in changed})
         bindings = [known.bindings[name] for name in names if name in known.bindings]
         local = _local_bindings(known, bindings)
@@ -98,12 +99,13 @@ class Joiner:
 def _changed_names(before: Knowledge, after: Knowledge) -> set[str]:
     names = changed_keys(before.bindings, after.bindings) | changed_keys(before.interfaces, after.interfaces)
     names |= changed_keys(before.localports, after.localports)
-    datapaths = {each.localports[name].datapath for each in (before, after) for name in each.localports.keys() & names}
-    if before.received is not after.received:
-        names |= before.received ^ after.received
+    datapaths = {
+        each.localports[name].datapath for each in (before, after) for name in names if name in each.localports
+    }
+    names |= changed_keys(before.received, after.received)
     if before.chassis != after.chassis:
         names.update(after.bindings)
-    elif datapaths := datapaths | (before.searched ^ after.searched):
+    elif datapaths := datapaths | changed_keys(before.searched, after.searched):
         names.update(name for name, binding in after.bindings.items() if binding.datapath in datapaths)
     return names
 
