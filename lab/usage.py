@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from pathlib import Path
 
 
@@ -12,8 +13,14 @@ def pss_mib(pids):
 
 def cpu_seconds(pids):
     """With that of the children that they have waited for."""
-    fields = (Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in pids)
-    return sum(int(ticks) for each in fields for ticks in each[11:15]) / os.sysconf("SC_CLK_TCK")
+    return sum(map(_cpu_seconds, pids))
+
+
+def _cpu_seconds(pid):
+    children = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[13:15]
+    # The kernel's name for a process's CPU clock, which is finer than the ticks in /proc.
+    own_clock = ~pid << 3 | 2
+    return time.clock_gettime(own_clock) + sum(map(int, children)) / os.sysconf("SC_CLK_TCK")
 
 
 def descriptors(pids):

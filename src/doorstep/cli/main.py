@@ -1,5 +1,6 @@
 """Runs one command. Its module is imported only then, so that the others start quickly."""
 
+import gc
 import importlib
 import os
 import signal
@@ -19,10 +20,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if arguments.needs_root and os.geteuid() != 0:
             raise HostError("this command must run as root")
+        # What the imports make lasts to the end, so collecting among it is wasted time.
+        gc.disable()
         from doorstep.config.loader import ConfigSource
 
         module, _, function = arguments.handler.partition(".")
         handler = getattr(importlib.import_module(f"doorstep.cli.{module}"), function)
+        gc.freeze()
+        gc.enable()
         status = int(handler(ConfigSource(arguments.config_file, arguments.config_dir), arguments))
         sys.stdout.flush()
         return status

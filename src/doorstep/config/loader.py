@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from oslo_config import cfg
-
 from doorstep.config.options import OPTIONS
+from doorstep.config.oslo import cfg
 from doorstep.config.settings import Limits, Nova, Rate, Settings, Southbound, Timeouts
 from doorstep.errors import InputError
 from doorstep.model import text

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from oslo_config import cfg
+from doorstep.config.oslo import cfg
 
 
 def _nova(kind: Any, name: str, **details: Any) -> Any:

@@ -14,7 +14,7 @@ from doorstep import netns
 from doorstep.changes import changed_keys
 from doorstep.host import commands, links
 from doorstep.model import addresses
-from doorstep.plan.guests import USUAL_MTU
+from doorstep.model.addresses import USUAL_MTU
 from doorstep.plan.wiring import GATEWAY_PORT
 
 _DEVICE = "gateway"

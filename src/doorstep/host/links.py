@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 from doorstep.host.commands import ip
-from doorstep.plan.guests import USUAL_MTU
+from doorstep.model.addresses import USUAL_MTU
 from doorstep.plan.wiring import OUTER_VETH
 
 # Called with the names of links just before they are made.

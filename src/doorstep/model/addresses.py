@@ -13,6 +13,8 @@ POOL_V6 = "fe80:1:1::/48"
 NEXT_HOP_V4 = "240.0.255.254"
 NEXT_HOP_V6 = "fe80::1"
 SLOT_COUNT = 65000
+# The MTU of the pool's route. A guest with another gets routes of its own.
+USUAL_MTU = 1500
 
 GATEWAY_MAC = "0a:a9:fe:a9:fe:01"
 # What the gateway takes for the sender of every guest's frame.

@@ -5,15 +5,12 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 
 from doorstep.changes import Distinct, Memo, Ties, changed_keys, patched
-from doorstep.model.addresses import slot_prefix
+from doorstep.model.addresses import USUAL_MTU, slot_prefix
 from doorstep.model.ports import BridgePort, MetadataPort, Port, Skipped, Snapshot
 from doorstep.model.table import Json
 from doorstep.plan import identity, slots, steering, wiring
 from doorstep.plan.flows import Flow, Lease, port_flows
 from doorstep.plan.wiring import GATEWAY_PORT, Attachment
-
-# The MTU of the pool's route. A guest with another gets routes of its own.
-USUAL_MTU = 1500
 
 
 @dataclass(frozen=True, slots=True)
