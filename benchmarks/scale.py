@@ -8,6 +8,7 @@ from benchmarks import tools
 from benchmarks.tools import Client, InstantUpstream, Plugger, Table, first_answers, interface_of, ms, prepare, say
 from doorstep.host.responder import counters
 from lab.clouds.base import Network, Port
+from lab.clouds.ovs import facts_of
 from lab.deployment import Deployment
 from lab.site import Lab
 from lab.system import wait_until
@@ -17,15 +18,25 @@ TRUNKS = "/doorstep/v1/trunks"
 PLUGS = 20
 
 
+def _plug(site, plugger, ports):
+    plugger.plug([interface_of(port) for port in ports], None if site.cloud.ovn else list(map(facts_of, ports)))
+
+
+def _sync(site):
+    if site.cloud.ovn:
+        site.cloud.ovn.nbctl("--wait=hv", "sync")
+
+
 def populate(site, plugger, networks, ports):
     """Ports with an IPv4 and an IPv6 address, and no guest."""
     made = [Network(("10.0.0.0/16", "fd00::/64"), 1442) for _ in range(networks)]
-    site.cloud.ovn.nbctl(*(word for network in made for word in site.cloud.network_words(network)))
     idle = [Port(made[number % networks], made[number % networks].allocate()) for number in range(ports)]
-    site.cloud.save_all(idle)
-    plugger.plug([interface_of(port) for port in idle])
+    if site.cloud.ovn:
+        site.cloud.ovn.nbctl(*(word for network in made for word in site.cloud.network_words(network)))
+        site.cloud.save_all(idle)
+    _plug(site, plugger, idle)
     wait_until(lambda: sum(port["ready"] for port in site.report()["ports"]) >= ports, "all ports", 300, 0.5)
-    site.cloud.ovn.nbctl("--wait=hv", "sync")
+    _sync(site)
     return made
 
 
@@ -43,36 +54,40 @@ def restart_seconds(site):
     return time.monotonic() - started
 
 
-def _local(networks, ports):
-    say(f"{ports} ports on {networks} networks")
+def _local(driver, networks, ports):
+    say(f"{driver}: {ports} ports on {networks} networks")
     with Lab() as lab:
-        site = Deployment(lab, "ovn", InstantUpstream(lab))
-        plugger = Plugger(site.host)
+        site = Deployment(lab, driver, InstantUpstream(lab))
+        plugger, host = Plugger(site.host), site.host
         made = populate(site, plugger, networks, ports)
         new = [prepare(site.cloud, site.cloud.port(made[number])) for number in range(PLUGS)]
-        site.cloud.ovn.nbctl("--wait=hv", "sync")
+        _sync(site)
         tools.settle(tools.machine_cpu, 5)
-        pids, theirs = site.pids(), [site.host.vswitchd.pid, site.host.controller.pid]
+        groups = site.pids(), [host.ovsdb_server.pid], [each.pid for each in (host.vswitchd, host.controller) if each]
         waits, costs = [], []
         for port in new:
-            before = cpu_seconds(pids), cpu_seconds(theirs)
-            site.cloud.bind(port)
+            before = list(map(cpu_seconds, groups))
+            if site.cloud.ovn:
+                site.cloud.bind(port)
             time.sleep(0.2)
-            waits.append(first_answers([port.guest], lambda port=port: plugger.plug([interface_of(port)]), 0.005))
+            waits.append(first_answers([port.guest], lambda port=port: _plug(site, plugger, [port]), 0.005))
             time.sleep(0.3)
-            costs.append((cpu_seconds(pids) - before[0], cpu_seconds(theirs) - before[1]))
+            costs.append([cpu_seconds(pids) - earlier for pids, earlier in zip(groups, before, strict=True)])
         # Without the extremes, since the half-minutely audit falls into one plug or another.
-        own, others = (statistics.mean(sorted(each)[2:-2]) for each in zip(*costs, strict=True))
+        means = [statistics.mean(sorted(each)[2:-2]) for each in zip(*costs, strict=True)]
+        pids = site.pids()
         held = f"{pss_mib(pids):.0f} MiB", descriptors(pids), f"{idle_cpu(pids):.1%}"
-        return ms(statistics.median(waits)), ms(own), ms(others), *held, ms(restart_seconds(site))
+        return ms(statistics.median(waits)), *map(ms, means), *held, ms(restart_seconds(site))
 
 
 def run(_):
-    table = Table(("Measure", "100 ports, 20 networks", "1,000 ports, 200 networks"))
+    cases = [(driver, *size) for driver in ("ovn", "ovs") for size in ((20, 100), (200, 1000))]
+    table = Table(("Measure", *(f"`{driver}`, {ports:,} ports" for driver, _, ports in cases)))
     labels = ("One more port: plug to first answer", "One more port: Doorstep's CPU time")
+    labels += ("One more port: CPU time of the local ovsdb-server",)
     labels += ("One more port: CPU time of ovs-vswitchd and ovn-controller", "Memory (PSS)", "Open descriptors")
     labels += ("CPU when idle, of one core", "Agent restart to in sync")
-    for row in zip(labels, _local(20, 100), _local(200, 1000), strict=True):
+    for row in zip(labels, *(_local(*case) for case in cases), strict=True):
         table.add(*row)
     return table
 

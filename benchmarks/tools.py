@@ -9,6 +9,7 @@ import sys
 import time
 from dataclasses import dataclass, field
 
+from doorstep.model.records import FACTS_KEY
 from doorstep.ovsdb.database import Database, as_map
 from lab.guest import METADATA
 from lab.system import inside, ip, wait_until
@@ -93,11 +94,13 @@ class Plugger(Client):
     def __init__(self, host):
         super().__init__(host.lab, "Open_vSwitch", host.ovsdb, {"Open_vSwitch": ["ovs_version"]})
 
-    def plug(self, interfaces):
-        """`interfaces` are Interface rows. They all go on br-int in one transaction."""
+    def plug(self, interfaces, facts=None):
+        """`interfaces` are Interface rows. They all go on br-int in one transaction, with `facts` on the ovs driver."""
         operations = []
         for number, row in enumerate(interfaces):
             port = {"name": row["name"], "interfaces": ["named-uuid", f"i{number}"]}
+            if facts:
+                port |= {"tag": 1, "external_ids": as_map({FACTS_KEY: facts[number]})}
             adding = [["ports", "insert", ["named-uuid", f"p{number}"]]]
             operations += [
                 {"op": "insert", "table": "Interface", "uuid-name": f"i{number}", "row": row},

@@ -5,6 +5,7 @@ import shutil
 import socket
 import tempfile
 from pathlib import Path
+from typing import ClassVar
 
 from lab import seal
 from lab.system import Daemon, ip, kill, processes_in, run, wait_until
@@ -18,6 +19,9 @@ class Lab:
     Services (Nova, Neutron, the OVN databases, channel backends) run in the seal's own namespace
     and listen on `address`. Hosts reach them over the management bridge; guests cannot.
     """
+
+    # All that have not been closed.
+    open: ClassVar[list] = []
 
     def __init__(self):
         seal.require()
@@ -37,6 +41,7 @@ class Lab:
             f"address add {self.address}/24 dev {self._bridge}",
             f"link set {self._bridge} up",
         )
+        self.open.append(self)
 
     def __enter__(self):
         return self
@@ -98,6 +103,7 @@ class Lab:
         return address
 
     def close(self):
+        self.open.remove(self)
         for action in reversed(self._closers):
             action()
         for daemon in reversed(self._daemons):

@@ -1,13 +1,33 @@
-import pytest
-from hypothesis import HealthCheck, settings
+import re
 
+import pytest
+
+from lab.site import Lab
 from lab.vm import kernel_datapath
 
-# Seeded, so that a failure repeats, and with no deadline, since speed is the benchmarks' business.
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("seeded")
+_COMPLAINT = re.compile(r" doorstep\.| ERROR (?!stevedore|\S*impl_rabbit|\S*ml2.managers)")
+
+
+@pytest.fixture
+def lab():
+    with Lab() as lab:
+        yield lab
+        for log in lab.directory.glob("*-doorstep*.log"):
+            assert "Traceback" not in log.read_text()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Logs vanish with their lab, so a failure takes along the ends of Doorstep's and VMs', and others' complaints."""
+    report = yield
+    for lab in list(Lab.open) if report.failed else ():
+        for log in sorted([*lab.directory.glob("*.log"), *lab.directory.glob("*/doorstep/state/doorstep/*.log")]):
+            lines = log.read_text(errors="replace").splitlines()
+            if "doorstep" not in str(log) and not log.name.startswith("qemu"):
+                lines = list(filter(_COMPLAINT.search, lines))
+            if lines:
+                report.sections.append((log.name, "\n".join(line[:400] for line in lines[-30:])))
+    return report
 
 
 def _kernel_driver(item):

@@ -9,7 +9,7 @@ from lab.clouds.base import Cloud
 from lab.host import Host
 
 
-def _facts(port):
+def facts_of(port):
     subports = tuple(
         SubportFacts(each.id, each.vlan, each.mac, each.network.id, tuple(each.cidrs), each.network.mtu)
         for each in port.subports
@@ -55,7 +55,7 @@ class OvsCloud(Cloud):
             client = Database("Open_vSwitch", [port.guest.host.ovsdb], {"Open_vSwitch": ["next_cfg"]})
             client.block_until(lambda: client.connected, 60)
             where = [["name", "==", port.guest.tap]]
-            client.transact([edit_map("Port", where, "external_ids", {records.FACTS_KEY: _facts(port)})], 60)
+            client.transact([edit_map("Port", where, "external_ids", {records.FACTS_KEY: facts_of(port)})], 60)
             client.close()
 
     def save_all(self, ports):
@@ -65,7 +65,7 @@ class OvsCloud(Cloud):
     def plug_words(self, port, tap, vouched=True):
         self._plugged.add(port)
         vlan = f"tag={self._vlans[port.network.id]}"
-        facts = f'external_ids:"{records.FACTS_KEY}"={json.dumps(_facts(port))}'
+        facts = f'external_ids:"{records.FACTS_KEY}"={json.dumps(facts_of(port))}'
         return [*super().plug_words(port, tap, vouched), "--", "set", "Port", tap, vlan, facts]
 
     def delete(self, port):

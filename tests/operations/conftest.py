@@ -22,15 +22,5 @@ def site(shared_site):
     shared_site.nova.script = None
     if not doorstep.agent.running:
         doorstep.start()
-    print(shared_site.logs()[-4000:])
     doorstep.agent.wait_until(lambda: doorstep.status()["healthy"], "the host to be healthy again")
     assert "Traceback" not in shared_site.logs()
-
-
-@pytest.fixture
-def lab():
-    with Lab() as lab:
-        yield lab
-        for log in sorted(lab.directory.glob("*-doorstep*.log")):
-            print(log.name, log.read_text()[-4000:])
-            assert "Traceback" not in log.read_text()

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.cutover import StockHost, Watch
 from doorstep import netns
 from doorstep.agent import liveness
 from lab.agent import SECRET, write_ini
+from lab.cutover import StockHost, Watch
 from lab.deployment import Deployment
 from lab.openstack.stock_agent import PROGRAMS
 from lab.openstack.venvs import NEUTRON

@@ -20,19 +20,8 @@ def site(shared_site):
     shared_site.nova.script = None
     shared_site.set_channels()
     yield shared_site
-    logs = shared_site.logs()
-    print(logs[:3000], logs[-3000:])
-    assert "Traceback" not in logs
+    assert "Traceback" not in shared_site.logs()
     assert shared_site.doorstep.agent.running
-
-
-@pytest.fixture
-def lab():
-    with Lab() as lab:
-        yield lab
-        for log in sorted(lab.directory.glob("*-doorstep.log")):
-            print(log.read_text()[-6000:])
-            assert "Traceback" not in log.read_text()
 
 
 @pytest.fixture(params=DRIVERS)

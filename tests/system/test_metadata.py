@@ -1,11 +1,13 @@
 """A guest's request reaches Nova under its own identity, and comes back unchanged."""
 
 import gzip
+import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from lab.deployment import Deployment
 from lab.system import ip, wait_until
 from lab.traffic import META_DATA, Poller
 from tests.system.support import who
@@ -52,6 +54,18 @@ def test_large_bodies_pass_at_any_mtu(site, mtu):
     site.nova.script = lambda received: (200, {}, received.body * 60)
     for family in (4, 6):
         assert port.guest.request("/x", "POST", EVERY_BYTE * 15, family=family).body == EVERY_BYTE * 900
+
+
+def test_links_grow_to_the_largest_mtu_on_the_userspace_switch(lab):
+    def own_mtus():
+        links = json.loads(site.host.run("ip", "-json", "link").stdout)
+        return {each["mtu"] for each in links if each["ifname"].startswith("ds")}
+
+    site = Deployment(lab, "ovn")
+    site.boot(site.cloud.network(mtu=1400))
+    assert own_mtus() == {1500}
+    site.boot(site.cloud.network(mtu=9500))
+    assert own_mtus() == {9500}
 
 
 def test_a_guest_with_too_large_an_mtu_is_held_to_its_networks(site):

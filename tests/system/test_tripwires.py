@@ -7,6 +7,7 @@ import pytest
 
 from lab.churn import frozen_agent, plug_at_same_number, stopped_agent, unplug_and_wait
 from lab.clouds.base import Port
+from lab.deployment import Deployment
 from lab.system import processes_in, wait_until
 from tests.system.support import is_silent, who
 
@@ -95,6 +96,15 @@ def test_one_keeper_holds_them_while_the_agent_is_stopped_and_none_while_it_runs
         with stopped_agent(site):
             assert len(keepers(site)) == 1
         wait_until(lambda: not keepers(site), "the keeper to be ended")
+
+
+def test_cleanup_ends_the_keeper(lab):
+    site = Deployment(lab, "ovs")
+    site.boot()
+    site.doorstep.stop()
+    assert keepers(site)
+    site.doorstep.command("cleanup", check=True)
+    assert not keepers(site)
 
 
 def test_a_port_that_goes_takes_its_tripwires_with_it(site):

@@ -7,7 +7,7 @@ from doorstep.config import state
 from doorstep.config.state import StateDirectory
 from doorstep.errors import HostError
 from doorstep.host import responder
-from doorstep.model.table import GAVE_UP, GUEST_HEADER, Json
+from doorstep.model.table import AWAY, GUEST_HEADER, Json
 from doorstep.model.trouble import Trouble
 from doorstep.plan.identity import signature
 
@@ -61,4 +61,4 @@ def _ask(directory: StateDirectory, name: str, headers: Mapping[str, str]) -> in
         return None
     finally:
         client.close()
-    return None if status in (GAVE_UP, 502, 503, 504) else status
+    return None if status in AWAY else status

@@ -4,7 +4,6 @@ They fall with their connection. So an agent that exits leaves it to a `cat`, wh
 ends once its own tripwires stand.
 """
 
-import contextlib
 import logging
 import subprocess
 from collections.abc import Mapping
@@ -37,10 +36,10 @@ class Tripwires:
 
     def apply(self, wires: Mapping[str, Tripwire]) -> None:
         is_first, self._wanted = self._wanted is None, wires
-        if not self._server.connect():
-            self._place(wires, whole=is_first)
-        else:
+        if self._server.connect():
             self._start_afresh()
+        else:
+            self._place(wires, whole=is_first)
 
     def run(self) -> None:
         if self._server.connect():
@@ -56,15 +55,22 @@ class Tripwires:
         self._server.wait(poller)
 
     def leave_standing(self) -> None:
-        connection = self._server.live_socket()
-        if connection and self._orders and not self._keeper_is_needed:
-            with contextlib.suppress(OSError):
-                connection.setblocking(True)
-                silence: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-                environment = self._keeper.environment()
-                subprocess.Popen(
-                    ["cat"], stdin=connection.fileno(), cwd="/", env=environment, start_new_session=True, **silence
-                )
+        if not self._orders or (connection := self._server.flushed_socket()) is None:
+            return
+        self._keeper.end_processes()
+        connection.setblocking(True)
+        try:
+            subprocess.Popen(
+                ["cat"],
+                stdin=connection.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                cwd="/",
+                env=self._keeper.environment(),
+                start_new_session=True,
+            )
+        except OSError as error:
+            LOG.warning("no tripwire will stand until the next agent starts: %s", error)
 
     def _start_afresh(self) -> None:
         self._placed, self._orders = Follower(), {}

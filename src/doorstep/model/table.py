@@ -16,6 +16,8 @@ GUEST_HEADER = "X-Doorstep-Guest"
 RETRY_HEADER = "X-Doorstep-Retry"
 # The responder's "I gave up". HAProxy would retry a 503, so it turns this into one itself.
 GAVE_UP = 599
+# The statuses that say Nova or the responder is out of reach, not what it answered.
+AWAY = (502, 503, 504, GAVE_UP)
 
 # cloud-init waits 10 s, of which HAProxy may have spent 2 on a connection attempt.
 HOLD_SECONDS = 7.0

@@ -6,6 +6,7 @@ They last as long as their connection, whether or not anyone reads from it.
 import itertools
 import logging
 import socket
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from doorstep.ovsdb.database import Operation
 
 LOG = logging.getLogger(__name__)
 _RETRY_MS = 100
+_FLUSH_SECONDS = 2.0
 
 
 class StandingOrders:
@@ -60,8 +62,14 @@ class StandingOrders:
         self._session.wait(poller)
         self._session.recv_wait(poller)
 
-    def live_socket(self) -> socket.socket | None:
-        return self._session.rpc.stream.socket if self._session.is_connected() else None
+    def flushed_socket(self) -> socket.socket | None:
+        """The connection, once all has been sent over it. None if that does not happen soon."""
+        deadline = time.monotonic() + _FLUSH_SECONDS
+        while self._session.get_backlog() and time.monotonic() < deadline:
+            time.sleep(0.01)
+            self._session.run()
+        is_whole = self._session.is_connected() and self._connection == self._session.get_seqno()
+        return self._session.rpc.stream.socket if is_whole and not self._session.get_backlog() else None
 
     def _request(self, method: str, parameters: list[Any]) -> int:
         message = ovs.jsonrpc.Message.create_request(method, parameters)

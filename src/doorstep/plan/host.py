@@ -11,7 +11,7 @@ from doorstep.model.channels import Endpoint
 from doorstep.model.ports import Skipped, Snapshot
 from doorstep.model.switch import Interface, Switch
 from doorstep.plan import channels, flows, steering, wiring
-from doorstep.plan.channels import Credentials, Listener
+from doorstep.plan.channels import Audience, Credentials, Listener
 from doorstep.plan.flows import Flow
 from doorstep.plan.guests import Context, Guest, GuestsPlan, GuestsPlanner
 from doorstep.plan.haproxy.config import ProxyConfig, proxy_config
@@ -161,7 +161,7 @@ class _FlowGroups:
         self.steering = {name: each for name, each in groups.items() if each}
 
 
-def _audience(guest: Guest) -> list[tuple[str, str, tuple[str, ...]]]:
+def _audience(guest: Guest) -> list[Audience]:
     return [(guest.port.network_id, guest.port.project_id, guest.port.api_channels)]
 
 

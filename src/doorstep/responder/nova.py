@@ -9,7 +9,7 @@ from aiohttp import web
 from yarl import URL
 
 from doorstep.config import state
-from doorstep.model.table import GAVE_UP, GUEST_HEADER, HOLD_SECONDS, RETRY_HEADER
+from doorstep.model.table import AWAY, GAVE_UP, GUEST_HEADER, HOLD_SECONDS, RETRY_HEADER
 from doorstep.responder.answers import gave_up
 
 _RETRY_SECONDS = 0.25
@@ -62,7 +62,7 @@ class Nova:
                 async with self._session.request(
                     method, url, headers=headers, data=body or None, allow_redirects=False
                 ) as answer:
-                    if answer.status not in (GAVE_UP, 502, 503, 504):
+                    if answer.status not in AWAY:
                         kept = tuple(pair for pair in answer.headers.items() if pair[0].lower() not in _PER_HOP)
                         return Document(answer.status, kept, await answer.read())
                     undelivered = answer.status == GAVE_UP

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from doorstep.config import state
 from doorstep.config.settings import Limits, Settings
 from doorstep.model.channels import Endpoint
-from doorstep.model.table import GAVE_UP, GUEST_HEADER, HOLD_SECONDS, MAX_WAIT_SECONDS, RETRY_HEADER
+from doorstep.model.table import AWAY, GUEST_HEADER, HOLD_SECONDS, MAX_WAIT_SECONDS, RETRY_HEADER
 from doorstep.plan.channels import Credentials
 from doorstep.plan.haproxy import syntax
 from doorstep.plan.haproxy.syntax import LOOK_UP_GUEST, Environment, field, section
@@ -151,7 +151,7 @@ def _frontend(settings: Settings, environment: Environment) -> str:
         f"http-request add-header X-Tenant-ID %[{field(Field.PROJECT_ID, 'txn')}]",
         f"http-request add-header X-Instance-ID-Signature %[{field(Field.SIGNATURE, 'txn')}]",
         "http-request add-header X-Forwarded-For %[var(sess.address)]",
-        f"http-response return status 503 {_UNAVAILABLE} if {{ status 502 503 504 {GAVE_UP} }}",
+        f"http-response return status 503 {_UNAVAILABLE} if {{ status {' '.join(map(str, AWAY))} }}",
         *(f"http-error status {status} {_UNAVAILABLE}" for status in (502, 503, 504)),
         "http-after-response set-status 503 if { status 502 504 }",
         "use_backend waiting if own_path { url_param(wait_for_change) -m found }",
