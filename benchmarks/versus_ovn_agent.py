@@ -1,6 +1,8 @@
 """Doorstep beside neutron-ovn-agent, each on a fresh host."""
 
+import contextlib
 import statistics
+from collections import defaultdict
 
 from benchmarks import tools
 from benchmarks.tools import InstantUpstream, Plugger, Table, first_answers, interface_of, ms, prepare, say
@@ -36,7 +38,7 @@ class Side:
             self.agent.start(wait)
 
     def pids(self):
-        namespaces = [self.cloud.host.namespace, *StockAgent.namespaces()]
+        namespaces = [self.cloud.host.namespace, *(StockAgent.namespaces() if self.name == "stock" else ())]
         return [pid for name in namespaces for pid in processes_in(name) if pid not in self._infrastructure]
 
     def ports(self, networks, cidrs=WIDE[:1], bound=True, **details):
@@ -49,10 +51,18 @@ class Side:
         return [prepare(self.cloud, port) for port in ports]
 
     def plug(self, ports, interval=0.003):
+        rows = [row for port in ports for row in self.interfaces_for(port)]
         self.cloud.ovn.nbctl("--wait=hv", "sync")
         tools.settle(tools.machine_cpu, 3)
-        rows = [interface_of(port) for port in ports]
         return first_answers([port.guest for port in ports], lambda: self.plugger.plug(rows), interval)
+
+    def interfaces_for(self, port):
+        return [interface_of(port)]
+
+    def remove_network_of(self, port):
+        self.cloud.destroy(port)
+        self.cloud.ovn.nbctl("--wait=hv", "ls-del", f"neutron-{port.network.id}")
+        tools.settle(tools.machine_cpu, 3)
 
     def warm(self, **options):
         self.start(**options)
@@ -61,61 +71,61 @@ class Side:
         return port.guest
 
 
-def _one_at_a_time(side, cidrs, count, bound=True):
-    """The median wait, and the agent's mean CPU time for each port, from before it exists."""
-    waits, cpu = [], 0.0
-    for _ in range(count):
-        pids = side.pids()
-        before = cpu_seconds(pids)
-        waits.append(side.plug(side.ports(1, cidrs, bound)))
-        cpu += cpu_seconds(pids) - before
-    return statistics.median(waits), cpu / count
+class OvnAlone(Side):
+    """No agent: a ready-made server on the metadata port is plugged together with each guest."""
+
+    def start(self):
+        pass
+
+    def interfaces_for(self, port):
+        lab, network = self.lab, port.network
+        server = Guest(self.cloud.host, network.metadata_mac, [network.addresses(2)[0]])
+        neighbour = f"neighbour replace {port.addresses[0]} lladdr {port.mac} dev eth0"
+        ip("address add 169.254.169.254/32 dev eth0", neighbour, namespace=server.namespace)
+        config = lab.directory / f"{server.namespace}.cfg"
+        config.write_text(
+            "global\n nbthread 1\n maxconn 200\nfrontend a\n mode http\n bind :80\n http-request return\n"
+        )
+        daemon = lab.daemon(server.namespace, "haproxy", "-f", config, namespace=server.namespace)
+        daemon.wait_until(lambda: server.run("ss", "-Hltn").stdout, "a server")
+        return [
+            {"name": server.tap, "external_ids": as_map({"iface-id": network.metadata_port_id})},
+            interface_of(port),
+        ]
 
 
-def _ovn_alone(cidrs, networks, repeats):
-    """With no agent: the guests and their metadata ports' interfaces are plugged at once, ready made."""
-    with Lab() as lab:
-        side = Side(lab, "none")
-        host, waits = side.cloud.host, []
-        for _ in range(repeats):
-            ports, rows = side.ports(networks, cidrs), []
-            for port in ports:
-                network = port.network
-                server = Guest(host, network.metadata_mac, [network.addresses(2)[0]])
-                neighbour = f"neighbour replace {port.addresses[0]} lladdr {port.mac} dev eth0"
-                ip("address add 169.254.169.254/32 dev eth0", neighbour, namespace=server.namespace)
-                config = lab.directory / f"{server.namespace}.cfg"
-                config.write_text(
-                    "global\n nbthread 1\n maxconn 200\nfrontend a\n mode http\n bind :80\n http-request return\n"
-                )
-                daemon = lab.daemon(server.namespace, "haproxy", "-f", config, namespace=server.namespace)
-                daemon.wait_until(lambda server=server: server.run("ss", "-Hltn").stdout, "a server")
-                rows += [
-                    {"name": server.tap, "external_ids": as_map({"iface-id": network.metadata_port_id})},
-                    interface_of(port),
-                ]
-            side.cloud.ovn.nbctl("--wait=hv", "sync")
-            tools.settle(tools.machine_cpu, 3)
-            guests = [port.guest for port in ports]
-            waits.append(
-                first_answers(guests, lambda rows=rows: side.plugger.plug(rows), 0.003 if networks == 1 else 0.02)
-            )
-        return statistics.median(waits)
+def _one_at_a_time():
+    """By side: median waits, and the agent's mean CPU time for a port, from before it exists.
+
+    The sides take turns, so that a change in the machine's speed meets all alike. Each network is
+    deleted before the next is made.
+    """
+    waits, costs = defaultdict(list), defaultdict(list)
+    with contextlib.ExitStack() as labs:
+        kinds = {"doorstep": Side, "stock": Side, "alone": OvnAlone}
+        sides = [kind(labs.enter_context(Lab()), name) for name, kind in kinds.items()]
+        for side in sides:
+            side.warm()
+        for key, cidrs in (("plug", WIDE[:1]), ("wide", WIDE)):
+            say(f"plugging one network of {len(cidrs)} subnets at a time")
+            for side, suffix in [(side, suffix) for side in sides for suffix in ("", ", unbound")] * PLUGS:
+                if suffix and side.name == "alone":
+                    continue
+                pids = side.pids() if side.name == "doorstep" else []
+                before = cpu_seconds(pids)
+                [port] = side.ports(1, cidrs, bound=not suffix)
+                waits[side.name, key + suffix].append(side.plug([port]))
+                costs[side.name, f"{key}{suffix} cpu"].append(cpu_seconds(pids) - before)
+                side.remove_network_of(port)
+    found = defaultdict(dict)
+    for samples, average in ((waits, statistics.median), (costs, statistics.mean)):
+        for (name, key), each in samples.items():
+            found[name][key] = average(each)
+    return found
 
 
 def _measure(name):
     found = {}
-    with Lab() as lab:
-        say(f"{name}: plugging one network at a time")
-        side = Side(lab, name)
-        side.warm()
-        found["plug"], found["plug cpu"] = _one_at_a_time(side, WIDE[:1], PLUGS)
-        found["plug, unbound"], _ = _one_at_a_time(side, WIDE[:1], PLUGS, bound=False)
-    for key, bound in (("wide", True), ("wide, unbound", False)):
-        with Lab() as lab:
-            side = Side(lab, name)
-            side.warm()
-            found[key], found[f"{key} cpu"] = _one_at_a_time(side, WIDE, 5, bound)
     for key, bound in (("burst", True), ("burst, unbound", False)):
         say(f"{name}: 20 networks at once")
         bursts = []
@@ -158,13 +168,13 @@ def _measure(name):
 
 
 def run(plot):
-    ours, stock = _measure("doorstep"), _measure("stock")
-    say("OVN alone")
-    floors = {
-        "plug": _ovn_alone(WIDE[:1], 1, PLUGS),
-        "wide": _ovn_alone(WIDE, 1, 5),
-        "burst": _ovn_alone(WIDE[:1], 20, 1),
-    }
+    single = _one_at_a_time()
+    ours, stock = (single[name] | _measure(name) for name in ("doorstep", "stock"))
+    with Lab() as lab:
+        say("OVN alone: 20 networks at once")
+        alone = OvnAlone(lab, "alone")
+        alone.warm()
+        floors = single["alone"] | {"burst": alone.plug(alone.ports(20), 0.02)}
     table, gains = Table(("Measure", "Stock agent", "Doorstep", "Gain", "OVN alone")), {}
     for key, label, show in (
         ("plug", "Plug to first answer, new network", ms),
