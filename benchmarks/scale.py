@@ -1,6 +1,7 @@
 """How Doorstep's cost grows with the host's own ports, and with a trunk's."""
 
 import selectors
+import signal
 import statistics
 import time
 
@@ -54,6 +55,24 @@ def restart_seconds(site):
     return time.monotonic() - started
 
 
+def _tripwire_cost(site, plugger, commits=200):
+    """What one commit costs the local ovsdb-server, less what it costs once they have fallen with the agent."""
+    server = [site.host.ovsdb_server.pid]
+
+    def commit_cost():
+        tools.settle(tools.machine_cpu, 5)
+        before = cpu_seconds(server)
+        for number in range(commits):
+            plugger.transact(
+                [{"op": "update", "table": "Open_vSwitch", "where": [], "row": {"system_type": str(number)}}]
+            )
+        return (cpu_seconds(server) - before) / commits
+
+    standing = commit_cost()
+    site.doorstep.stop(signal.SIGKILL)
+    return standing - commit_cost()
+
+
 def _local(driver, networks, ports):
     say(f"{driver}: {ports} ports on {networks} networks")
     with Lab() as lab:
@@ -77,7 +96,13 @@ def _local(driver, networks, ports):
         means = [statistics.mean(sorted(each)[2:-2]) for each in zip(*costs, strict=True)]
         pids = site.pids()
         held = f"{pss_mib(pids):.0f} MiB", descriptors(pids), f"{idle_cpu(pids):.1%}"
-        return ms(statistics.median(waits)), *map(ms, means), *held, ms(restart_seconds(site))
+        return (
+            ms(statistics.median(waits)),
+            *map(ms, means),
+            *held,
+            ms(restart_seconds(site)),
+            ms(_tripwire_cost(site, plugger)),
+        )
 
 
 def run(_):
@@ -86,7 +111,11 @@ def run(_):
     labels = ("One more port: plug to first answer", "One more port: Doorstep's CPU time")
     labels += ("One more port: CPU time of the local ovsdb-server",)
     labels += ("One more port: CPU time of ovs-vswitchd and ovn-controller", "Memory (PSS)", "Open descriptors")
-    labels += ("CPU when idle, of one core", "Agent restart to in sync")
+    labels += (
+        "CPU when idle, of one core",
+        "Agent restart to in sync",
+        "Tripwires: CPU time of ovsdb-server for each commit",
+    )
     for row in zip(labels, *(_local(*case) for case in cases), strict=True):
         table.add(*row)
     return table

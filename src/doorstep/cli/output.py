@@ -1,7 +1,6 @@
-"""Terminal output. Tenants choose some of what is shown, so it is never read as markup or escapes."""
+"""Terminal output. Tenants choose some of what is shown, so it is never read as escapes."""
 
 import json
-import shutil
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -24,17 +23,7 @@ def show_json(document: object) -> None:
 
 
 def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    for heading in headings:
-        table.add_column(heading, overflow="fold")
-    for row in rows:
-        table.add_row(*(Text("-" if cell in (None, "") else printable(cell)) for cell in row))
-    # In a pipe nothing is folded, so that grep finds whole IDs.
-    console = Console(width=shutil.get_terminal_size().columns if sys.stdout.isatty() else 10_000)
-    with console.capture() as captured:
-        console.print(table)
-    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+    """Nothing is folded, so that an ID can be copied or searched for whole."""
+    lines = [headings, *(["-" if cell in (None, "") else printable(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    print("\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines))
