@@ -1,5 +1,7 @@
 """Real OVS, OVN and HAProxy in the sealed lab. A test that takes `site` runs on both drivers."""
 
+import re
+
 import pytest
 
 from lab.deployment import Deployment
@@ -20,7 +22,9 @@ def site(shared_site):
     shared_site.nova.script = None
     shared_site.set_channels()
     yield shared_site
-    assert "Traceback" not in shared_site.logs()
+    logs = shared_site.logs()
+    assert "Traceback" not in logs
+    assert not re.search(r"\[WARNING\].* config :", logs)
     assert shared_site.doorstep.agent.running
 
 

@@ -1,5 +1,6 @@
 """TCP and UDP channels: who may use them, and what happens when that changes."""
 
+import contextlib
 import json
 import os
 import socket
@@ -7,10 +8,12 @@ import struct
 
 import pytest
 
+from doorstep.host import connections
 from doorstep.host.responder import counters
+from doorstep.model.addresses import slot_v4
 from lab.backends import Echo
 from lab.host import DATAPATH
-from lab.system import wait_until
+from lab.system import inside, ip, wait_until
 from lab.traffic import Poller
 from tests.system.support import echoes, reaches, read_exactly, udp, wait_reaches, who
 
@@ -244,3 +247,15 @@ def test_api_channels_work_beside_the_file_which_wins_a_clash(site):
     assert not reaches(outsider.guest, 82)
     site.cloud.publish_channels({})
     wait_until(lambda: not site.troubles(), "the troubles to pass")
+
+
+def test_the_kernel_cuts_hundreds_of_peers_at_once_and_no_other(lab):
+    namespace = lab.add_namespace("gw")
+    ip("route add local 240.0.0.0/16 dev lo", namespace=namespace)
+    with inside(namespace), contextlib.ExitStack() as stack:
+        server = stack.enter_context(socket.create_server(("127.0.0.1", 53)))
+        for slot in range(1, 452):
+            stack.enter_context(socket.create_connection(("127.0.0.1", 53), source_address=(slot_v4(slot), 0)))
+            stack.enter_context(server.accept()[0])
+        connections.abort(namespace, [each for each in connections.list_connections(namespace) if each.slot != 7])
+        assert [each.slot for each in connections.list_connections(namespace)] == [7]

@@ -29,4 +29,5 @@ def abort(namespace: str, connections: Sequence[Connection]) -> None:
     ends = sorted({(each.peer, each.port) for each in connections})
     for start in range(0, len(ends), _PER_COMMAND):
         tests = [f"( dst [{peer}] and sport = :{port} )" for peer, port in ends[start : start + _PER_COMMAND]]
-        commands.run(["ss", "-HtnK", "-F", "-"], [" or ".join(tests)], namespace, accept=(0, 1))
+        # From a file, ss takes no filter longer than 1 KiB.
+        commands.run(["ss", "-HtnK", " or ".join(tests)], namespace=namespace, accept=(0, 1))

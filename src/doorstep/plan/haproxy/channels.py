@@ -47,6 +47,8 @@ def channel_section(listener: Listener, settings: Settings, environment: Environ
     http = channel.protocol == "http"
     lines = [
         f"mode {'http' if http else 'tcp'}",
+        # HAProxy would warn of these two defaults at every start.
+        *([] if http else ["no option disable-h2-upgrade", "no option idle-close-on-response"]),
         *syntax.binds(channel.port, environment),
         *(syntax.access_log(channel.name, http) if settings.access_log else []),
         *_admission(listener, settings, host_limit),

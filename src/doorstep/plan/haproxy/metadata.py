@@ -139,7 +139,9 @@ def _frontend(settings: Settings, environment: Environment) -> str:
         f"http-request {too_large} if {{ req.hdr_val(content-length) gt {MAX_REQUEST_BYTES} }}",
         # A slow body must not hold one of the places at Nova.
         f"http-request wait-for-body time {settings.timeouts.http_request}s at-least {MAX_REQUEST_BYTES} if has_body",
-        f"http-request {too_large} if {{ req.len gt {MAX_REQUEST_BYTES} }}",
+        # It works for HTTP too, but in a condition HAProxy warns that it does not.
+        "http-request set-var(req.size) req.len",
+        f"http-request {too_large} if {{ var(req.size) -m int gt {MAX_REQUEST_BYTES} }}",
         # Looked up for each request, since the signature and the route change.
         f"http-request set-var(txn.guest) {LOOK_UP_GUEST}",
         "timeout tarpit 1s",
