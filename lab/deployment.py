@@ -93,7 +93,9 @@ class Deployment:
         """Of Doorstep's processes on this host, oldest first."""
         marks = {_MARKS[program] for program in programs or _MARKS}
         found = []
-        for pid in sorted(processes_in(self.host.namespace)):
+        # The agent steps into the gateway's namespace for some commands.
+        agent = [self.doorstep.agent.pid] if self.doorstep.agent else []
+        for pid in sorted({*processes_in(self.host.namespace), *agent}):
             try:
                 words = Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")
             except OSError:

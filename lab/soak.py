@@ -71,7 +71,9 @@ def _is_whole(site):
 
 def _usage(site):
     wait_until(lambda: _is_whole(site), "the host to be whole", 90)
-    return f"{pss_mib(site.pids()):.0f} MiB", descriptors(site.pids())
+    # For a moment, each program that the agent starts looks like a second agent.
+    pids = wait_until(lambda: len(found := site.pids()) == 4 and found, "the agent to be alone")
+    return f"{pss_mib(pids):.0f} MiB", descriptors(pids)
 
 
 def soak(driver, seconds, cycles, chance):
