@@ -47,11 +47,26 @@ def test_idle_and_half_sent_connections_count_against_their_port_and_expire(lab)
     site, greedy, neighbour = deploy(
         lab, connections_per_port=4, sections={"metadata_haproxy": {"timeout_http_request": 4}}
     )
+
+    def wait_counted(count):
+        """A guest's connect returns before HAProxy has accepted the connection."""
+        open_now = ("metadata", "FRONTEND", str(count))
+        wait_until(
+            lambda: open_now in [(row["pxname"], row["svname"], row["scur"]) for row in site.haproxy.statistics()],
+            f"{count} open connections",
+        )
+
+    # So that no time-out runs while the guest looks for its IPv6 neighbour.
+    assert who(greedy.guest, family=6) == greedy.instance_id
+    wait_counted(0)
     held = [greedy.guest.connect(family=family) for family in (4, 6) * 2]
+    wait_counted(4)
     held[0].send(b"GET /openstack HTT")
     held[1].send(b"POST /x HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\nhalf")
     assert greedy.guest.request(META_DATA).status == 429
+    wait_counted(4)
     held += [greedy.guest.connect() for _ in range(4)]
+    wait_counted(8)
     with pytest.raises(OSError):
         greedy.guest.request(META_DATA, timeout=2)
     assert who(neighbour.guest) == neighbour.instance_id

@@ -139,9 +139,17 @@ def test_ports_come_and_go_without_a_reload_and_leave_nothing(site):
     assert port.instance_id not in (site.state.path / "guests.map").read_text()
 
 
-def test_a_pipelined_and_a_half_closed_request_are_answered(site):
+def test_pipelined_requests_are_answered(site):
     port = site.boot()
     with port.guest.connect() as connection:
         connection.sendall(f"GET {META_DATA} HTTP/1.1\r\nHost: x\r\n\r\nGET {META_DATA} HTTP/1.0\r\n\r\n".encode())
-        connection.shutdown(socket.SHUT_WR)
         assert connection.makefile().read().count(port.instance_id) == 2
+
+
+def test_a_half_closed_request_is_answered(site):
+    """Only one: HAProxy may end a half-closed connection after its first answer."""
+    port = site.boot()
+    with port.guest.connect() as connection:
+        connection.sendall(f"GET {META_DATA} HTTP/1.1\r\nHost: x\r\n\r\n".encode())
+        connection.shutdown(socket.SHUT_WR)
+        assert port.instance_id in connection.makefile().read()
