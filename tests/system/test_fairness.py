@@ -56,13 +56,14 @@ def test_idle_and_half_sent_connections_count_against_their_port_and_expire(lab)
             f"{count} open connections",
         )
 
-    # So that no time-out runs while the guest looks for its IPv6 neighbour.
-    assert who(greedy.guest, family=6) == greedy.instance_id
-    wait_counted(0)
-    held = [greedy.guest.connect(family=family) for family in (4, 6) * 2]
-    wait_counted(4)
+    held = [greedy.guest.connect(family=family) for family in (6, 4)]
     held[0].send(b"GET /openstack HTT")
     held[1].send(b"POST /x HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\nhalf")
+    # A round trip, so that the POST is admitted under the limit. Over it, its refusal would free a place.
+    assert who(greedy.guest) == greedy.instance_id
+    wait_counted(2)
+    held += [greedy.guest.connect(family=family) for family in (6, 4)]
+    wait_counted(4)
     assert greedy.guest.request(META_DATA).status == 429
     wait_counted(4)
     held += [greedy.guest.connect() for _ in range(4)]
