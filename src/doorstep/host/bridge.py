@@ -32,6 +32,11 @@ def removals(switch: Switch, interfaces: Iterable[Interface]) -> list[Operation]
     ]
 
 
+def detachment(port_uuid: int) -> Operation:
+    """Takes one port off br-doorstep."""
+    return _mutate("Bridge", _named(BRIDGE), "ports", "delete", as_uuid(port_uuid))
+
+
 def release(database: Database, switch: Switch, interfaces: Iterable[Interface]) -> None:
     """Remove ports, and wait until the switch has closed them.
 

@@ -111,7 +111,7 @@ class Service:
         LOG.info("starting %s", self.program.name)
         self._started_at = time.monotonic()
         self._failed_starts += 1
-        self.end_strays()
+        self._end_strays()
         try:
             with open(self._open_log(), "wb") as log:
                 self._child = subprocess.Popen(
@@ -131,7 +131,7 @@ class Service:
     def become(self) -> None:
         """Replace this process with the program, for a service manager that runs it on its own."""
         os.set_inheritable(self._directory.claim(self.program.name), True)
-        self.end_strays()
+        self._end_strays()
         os.chdir(self._directory.path)
         command = self.program.command()
         os.execve(command[0], command, self._mark.environment())
@@ -161,7 +161,7 @@ class Service:
                     os.kill(pid, signal.SIGTERM)
             time.sleep(0.01)
 
-    def end_strays(self) -> None:
+    def _end_strays(self) -> None:
         """End a copy whose lock was deleted or moved with the state folder. It would serve stale tables."""
         self._mark.end_processes()
 

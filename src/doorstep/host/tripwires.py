@@ -12,8 +12,7 @@ from typing import Any
 from doorstep.changes import Follower
 from doorstep.config.settings import Settings
 from doorstep.config.state import StateDirectory
-from doorstep.host import services
-from doorstep.model.switch import BRIDGE
+from doorstep.host import bridge, services
 from doorstep.ovsdb.database import Clauses, Operation, as_map, as_uuid, is_row
 from doorstep.ovsdb.standing import StandingOrders
 from doorstep.plan.tripwires import MAC_KEY, Tripwire
@@ -81,14 +80,14 @@ class Tripwires:
         gone, come = self._placed.changes(wires)
         outdated = [order for name in gone for order in self._orders.pop(name)]
         for name, wire in come.items():
-            self._orders[name] = [self._server.place(each) for each in transactions(wire)]
+            self._orders[name] = [self._server.place(each) for each in _transactions(wire)]
         for order in outdated:
             self._server.cancel(order)
         if whole:
             self._server.ask_confirmation()
 
 
-def transactions(wire: Tripwire) -> list[list[Operation]]:
+def _transactions(wire: Tripwire) -> list[list[Operation]]:
     """The server tries each at every commit. The first wait is one look-up, and spares it the scan in the second."""
     gone = _wait([*is_row(wire.interface), ["external_ids", "includes", as_map(wire.owner)]], "==")
     newcomer = [
@@ -96,12 +95,7 @@ def transactions(wire: Tripwire) -> list[list[Operation]]:
         ["external_ids", "excludes", as_map(wire.same_owner)],
         *(["_uuid", "!=", as_uuid(twin)] for twin in wire.twins),
     ]
-    cut = {
-        "op": "mutate",
-        "table": "Bridge",
-        "where": [["name", "==", BRIDGE]],
-        "mutations": [["ports", "delete", as_uuid(wire.attachment)]],
-    }
+    cut = bridge.detachment(wire.attachment)
     # A number that is asked for shows at once, and any other only when the switch has given it.
     numbers = [[[column, "==", wire.ofport]] for column in ("ofport_request", "ofport")] if wire.ofport else [[]]
     return [[gone, _wait([*newcomer, *number], "!="), cut] for number in numbers]
