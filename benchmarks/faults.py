@@ -6,8 +6,8 @@ import time
 
 from benchmarks import tools
 from benchmarks.tools import InstantUpstream, Table, ms, seconds_until
-from doorstep.errors import HostError
-from doorstep.host.responder import counters
+from doorstep.agent.host.responder import counters
+from doorstep.common.errors import HostError
 from lab.deployment import Deployment
 from lab.faults import FAULTS
 from lab.guest import METADATA

@@ -7,7 +7,7 @@ import time
 
 from benchmarks import tools
 from benchmarks.tools import Client, InstantUpstream, Plugger, Table, first_answers, interface_of, ms, prepare, say
-from doorstep.host.responder import counters
+from doorstep.agent.host.responder import counters
 from lab.clouds.base import Network, Port
 from lab.clouds.ovs import facts_of
 from lab.deployment import Deployment

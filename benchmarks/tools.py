@@ -9,8 +9,8 @@ import sys
 import time
 from dataclasses import dataclass, field
 
-from doorstep.model.records import FACTS_KEY
-from doorstep.ovsdb.database import Database, as_map
+from doorstep.common.contracts.records import FACTS_KEY
+from doorstep.common.ovsdb.database import Database, as_map
 from lab.guest import METADATA
 from lab.system import inside, ip, wait_until
 from lab.traffic import META_DATA

@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from benchmarks import tools
 from benchmarks.tools import InstantUpstream, Plugger, Table, first_answers, interface_of, ms, prepare, say
-from doorstep.ovsdb.database import as_map
+from doorstep.common.ovsdb.database import as_map
 from lab.clouds import OvnCloud
 from lab.clouds.base import Network, Port
 from lab.guest import Guest

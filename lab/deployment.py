@@ -4,9 +4,9 @@ import hashlib
 import json
 from pathlib import Path
 
-from doorstep.config.state import StateDirectory
-from doorstep.errors import HostError
-from doorstep.host.haproxy_master import Master
+from doorstep.common.errors import HostError
+from doorstep.common.system.haproxy_master import Master
+from doorstep.common.system.state import StateDirectory
 from lab.clouds import CLOUDS
 from lab.system import processes_in, wait_until
 from lab.upstream import Upstream

@@ -7,7 +7,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from doorstep import netns
+from doorstep.common.system import netns
 
 
 def wait_until(condition, what, timeout=20.0, interval=0.02):

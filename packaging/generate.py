@@ -2,15 +2,15 @@
 
 from pathlib import Path
 
+from doorstep.cli.diagnosis.configuration import NO_EFFECT
 from doorstep.cli.sample_config import default_of, sample
-from doorstep.config.options import OPTIONS
-from doorstep.diagnosis.configuration import NO_EFFECT
+from doorstep.common.config.options import OPTIONS
 
 ROOT = Path(__file__).resolve().parent.parent
 INTRODUCTION = """\
 # Configuration
 
-<!-- Generated from src/doorstep/config/options.py by `./run generate`. -->
+<!-- Generated from src/doorstep/common/config/options.py by `./run generate`. -->
 
 Doorstep reads `/etc/doorstep/doorstep.conf`, or else the files of `--config-file` and then the `*.conf` files
 of `--config-dir`. Later files win. A stock `metadata_agent.ini` or `neutron_ovn_metadata_agent.ini` works

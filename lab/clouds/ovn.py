@@ -2,7 +2,7 @@
 
 import json
 
-from doorstep.model import records
+from doorstep.common.contracts import records
 from lab.clouds.base import Cloud
 from lab.host import Host
 from lab.ovn import OvnCentral

@@ -2,9 +2,9 @@
 
 import json
 
-from doorstep.model import records
-from doorstep.model.records import PortFacts, SubportFacts
-from doorstep.ovsdb.database import Database, edit_map
+from doorstep.common.contracts import records
+from doorstep.common.contracts.records import PortFacts, SubportFacts
+from doorstep.common.ovsdb.database import Database, edit_map
 from lab.clouds.base import Cloud
 from lab.host import Host
 

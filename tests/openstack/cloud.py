@@ -9,7 +9,7 @@ import socketserver
 import threading
 from dataclasses import dataclass
 
-from doorstep.model import records
+from doorstep.common.contracts import records
 from lab.agent import Doorstep
 from lab.guest import Guest
 from lab.host import Host

@@ -4,7 +4,7 @@ import uuid
 
 import pytest
 
-from doorstep.model import records
+from doorstep.common.contracts import records
 from lab.guest import Guest
 from lab.openstack.ovs_agent import plug
 from lab.system import wait_until

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from doorstep.model import records
+from doorstep.common.contracts import records
 from lab.agent import write_ini
 from lab.guest import Guest
 from lab.openstack.ovs_agent import plug

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from doorstep.model import records
+from doorstep.common.contracts import records
 from tests.openstack.cloud import CHANNEL, OPEN, eventually, stored
 
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from doorstep import netns
 from doorstep.agent import liveness
+from doorstep.common.system import netns
 from lab.agent import SECRET, write_ini
 from lab.cutover import StockHost, Watch
 from lab.deployment import Deployment

@@ -5,8 +5,8 @@ import signal
 
 import pytest
 
-from doorstep.model.records import STEERING_COOKIE
-from doorstep.plan.identity import signature
+from doorstep.agent.plan.identity import signature
+from doorstep.common.contracts.records import STEERING_COOKIE
 from lab.agent import SECRET
 from lab.backends import Echo
 from lab.system import kill, wait_until

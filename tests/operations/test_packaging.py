@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from doorstep import __version__, netns
-from doorstep.config.loader import ConfigSource
+from doorstep import __version__
+from doorstep.common.config.loader import ConfigSource
+from doorstep.common.system import netns
 from lab import agent
 from lab.deployment import Deployment
 from lab.system import run, wait_until

@@ -8,9 +8,9 @@ import struct
 
 import pytest
 
-from doorstep.host import connections
-from doorstep.host.responder import counters
-from doorstep.model.addresses import slot_v4
+from doorstep.agent.host import connections
+from doorstep.agent.host.responder import counters
+from doorstep.common.model.addresses import slot_v4
 from lab.backends import Echo
 from lab.host import DATAPATH
 from lab.system import inside, ip, wait_until

@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from doorstep.model import records
+from doorstep.common.contracts import records
 from lab.deployment import Deployment
 from lab.guest import METADATA
 from lab.system import inside, ip, wait_until

@@ -2,7 +2,7 @@
 
 import json
 
-from doorstep.model import records
+from doorstep.common.contracts import records
 from lab.backends import Echo
 from lab.clouds.base import Port, new_id
 from lab.deployment import Deployment

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from doorstep.host.responder import counters
+from doorstep.agent.host.responder import counters
 from lab.system import kill, wait_until
 from lab.traffic import META_DATA
 

@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from doorstep.errors import InputError
-from doorstep.model import records
-from doorstep.model.channels import Endpoint, Part, parse_channel
-from doorstep.model.channels_file import MAX_BYTES, parse_channels_file
-from doorstep.plan.haproxy.syntax import literal
+from doorstep.agent.plan.haproxy.syntax import literal
+from doorstep.common.config.channels_file import MAX_BYTES, parse_channels_file
+from doorstep.common.contracts import records
+from doorstep.common.errors import InputError
+from doorstep.common.model.channels import Endpoint, Part, parse_channel
 from tests.unit.strategies import json_values, mutations_of
 
 NETWORK = "0b9f2c1e-7a44-4d0e-9c35-5e1f6a2b8d70"

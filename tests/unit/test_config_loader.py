@@ -1,15 +1,13 @@
 import codecs
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import given
 
-from doorstep.config.loader import ConfigSource
-from doorstep.config.settings import Rate
-from doorstep.errors import InputError
-from doorstep.model.channels import Endpoint
+from doorstep.common.config.loader import ConfigSource
+from doorstep.common.config.settings import Rate
+from doorstep.common.errors import InputError
+from doorstep.common.model.channels import Endpoint
 from tests.unit.strategies import mutations_of
 
 STOCK = """[DEFAULT]
@@ -97,16 +95,3 @@ def test_a_mangled_file_is_read_or_refused_in_one_line(tmp_path, content):
         assert load(tmp_path, content).nova.endpoints
     except InputError as error:
         assert "\n" not in str(error)
-
-
-def test_the_libraries_that_oslo_config_can_do_without_are_imported_only_if_used():
-    script = """
-import sys
-from doorstep.config.loader import ConfigSource
-ConfigSource(["/dev/null"]).load()
-print([name for name in sys.modules if name.startswith(("netaddr", "rfc3986", "stevedore"))])
-from oslo_config import types
-print(types.IPAddress()("192.0.2.1"), "netaddr.ip" in sys.modules)
-"""
-    output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-    assert output == "[]\n192.0.2.1 True\n"

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from doorstep.errors import InputError
+from doorstep.common.errors import InputError
 from doorstep.responder import instances
 
 ID = "6f1c2a9e-0b7d-4c35-9a41-2d8e5f7b3c10"

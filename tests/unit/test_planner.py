@@ -7,20 +7,20 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
-from doorstep.config.loader import ConfigSource
-from doorstep.host.flow_table import flow_changes
-from doorstep.host.proxy import map_changes
-from doorstep.host.responder import table_changes
-from doorstep.model.addresses import SLOT_COUNT
-from doorstep.model.channels import parse_channel
-from doorstep.model.ports import BridgePort, MetadataPort, Port, Skipped, Snapshot, Trunk
-from doorstep.model.records import SubportFacts
-from doorstep.model.switch import Interface, Switch
-from doorstep.model.table import proxy_identity
-from doorstep.plan import slots
-from doorstep.plan.channels import Credentials, Listener
-from doorstep.plan.haproxy.syntax import Environment
-from doorstep.plan.host import Offer, Planner
+from doorstep.agent.host.flow_table import flow_changes
+from doorstep.agent.host.proxy import map_changes
+from doorstep.agent.host.responder import table_changes
+from doorstep.agent.plan import slots
+from doorstep.agent.plan.channels import Credentials, Listener
+from doorstep.agent.plan.haproxy.syntax import Environment
+from doorstep.agent.plan.host import Offer, Planner
+from doorstep.common.config.loader import ConfigSource
+from doorstep.common.contracts.records import SubportFacts
+from doorstep.common.contracts.table import proxy_identity
+from doorstep.common.model.addresses import SLOT_COUNT
+from doorstep.common.model.channels import parse_channel
+from doorstep.common.model.ports import BridgePort, MetadataPort, Port, Skipped, Snapshot, Trunk
+from doorstep.common.model.switch import Interface, Switch
 from doorstep.responder.table import Table
 
 ENVIRONMENT = Environment("namespace", True, 1, 1, 1024)

@@ -7,13 +7,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
-from doorstep.changes import Distinct, changed_keys, patched
-from doorstep.model import records
-from doorstep.model.switch import OWNER_KEY, Interface, Switch
-from doorstep.sources.local import LocalDatabase
-from doorstep.sources.ovn.bindings import Binding, Localport
-from doorstep.sources.ovn.ports import Joiner, Knowledge
-from doorstep.sources.ovs import OvsSource
+from doorstep.agent.sources.ovn.bindings import Binding, Localport
+from doorstep.agent.sources.ovn.ports import Joiner, Knowledge
+from doorstep.agent.sources.ovs import OvsSource
+from doorstep.common.changes import Distinct, changed_keys, patched
+from doorstep.common.contracts import records
+from doorstep.common.model.switch import OWNER_KEY, Interface, Switch
+from doorstep.common.ovsdb.local import LocalDatabase
 
 NAMES, LOCALPORTS, DATAPATHS = ("a", "b", "c", "d", "e"), ("meta1", "meta2"), (1, 2)
 MACS = [f"fa:16:3e:00:00:0{number}" for number in range(6)]

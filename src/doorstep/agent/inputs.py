@@ -7,19 +7,19 @@ import logging
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from doorstep.config.loader import ConfigSource
-from doorstep.config.settings import Settings
-from doorstep.config.state import StateDirectory
-from doorstep.errors import InputError
-from doorstep.model import records
-from doorstep.model.channels import Channel, Endpoint
-from doorstep.model.trouble import Trouble
-from doorstep.plan.channels import Addresses, Credentials, Listener, servers_of, without_clashes
-from doorstep.plan.host import Offer
-from doorstep.sources import credentials
-from doorstep.sources.channels_file import ChannelsFile
-from doorstep.sources.files import FileWatch
-from doorstep.sources.names import Names
+from doorstep.agent.plan.channels import Addresses, Credentials, Listener, servers_of, without_clashes
+from doorstep.agent.plan.host import Offer
+from doorstep.agent.sources.channels_file import ChannelsFile
+from doorstep.agent.sources.names import Names
+from doorstep.common.config import credentials
+from doorstep.common.config.files import FileWatch
+from doorstep.common.config.loader import ConfigSource
+from doorstep.common.config.settings import Settings
+from doorstep.common.contracts import records
+from doorstep.common.contracts.troubles import Trouble
+from doorstep.common.errors import InputError
+from doorstep.common.model.channels import Channel, Endpoint
+from doorstep.common.system.state import StateDirectory
 
 LOG = logging.getLogger(__name__)
 _NEED_RESTART = (

@@ -6,10 +6,10 @@ import random
 import time
 import uuid
 
-from doorstep.config import state
-from doorstep.config.state import StateDirectory
-from doorstep.errors import HostError
-from doorstep.ovsdb.database import Database, edit_map, is_row
+from doorstep.common.errors import HostError
+from doorstep.common.ovsdb.database import Database, edit_map, is_row
+from doorstep.common.system import state
+from doorstep.common.system.state import StateDirectory
 
 ID_KEY = "neutron:ovn-metadata-id"
 HEARTBEAT_KEY = "neutron:ovn-metadata-sb-cfg"

@@ -13,27 +13,24 @@ import ovs.poller
 from doorstep.agent import metrics_server, report
 from doorstep.agent.inputs import Inputs
 from doorstep.agent.liveness import Liveness
+from doorstep.agent.plan import wiring
+from doorstep.agent.plan.host import Offer
 from doorstep.agent.reconciler import Outcome, Reconciler
+from doorstep.agent.sources.ovn.source import OvnSource
+from doorstep.agent.sources.ovs import OvsSource
 from doorstep.agent.systemd import Notifier
 from doorstep.agent.timings import Timings
-from doorstep.changes import Memo
-from doorstep.config import state
-from doorstep.config.loader import ConfigSource
-from doorstep.config.state import StateDirectory
-from doorstep.cutover import stock_agent
-from doorstep.errors import HostError
-from doorstep.host import commands, services
-from doorstep.model import text
-from doorstep.model.ports import Snapshot
-from doorstep.model.switch import Switch
-from doorstep.model.trouble import Trouble
-from doorstep.ovsdb import database
-from doorstep.plan import wiring
-from doorstep.plan.host import Offer
-from doorstep.sources.local import AGENT_LOCK, LocalDatabase
-from doorstep.sources.ovn import southbound
-from doorstep.sources.ovn.source import OvnSource
-from doorstep.sources.ovs import OvsSource
+from doorstep.common.changes import Memo
+from doorstep.common.config.loader import ConfigSource
+from doorstep.common.contracts.troubles import Trouble
+from doorstep.common.errors import HostError
+from doorstep.common.model import text
+from doorstep.common.model.ports import Snapshot
+from doorstep.common.model.switch import Switch
+from doorstep.common.ovsdb import database, southbound
+from doorstep.common.ovsdb.local import AGENT_LOCK, LocalDatabase
+from doorstep.common.system import commands, daemons, state, stock_agent
+from doorstep.common.system.state import StateDirectory
 
 LOG = logging.getLogger(__name__)
 # How often files and processes are looked at, and a failed step is tried again.
@@ -49,7 +46,7 @@ class StateLostError(HostError):
 class Agent:
     def __init__(self, source: ConfigSource) -> None:
         settings = source.load()
-        user = services.unprivileged_user(settings.user)
+        user = daemons.unprivileged_user(settings.user)
         for program in commands.PACKAGES:
             commands.find(program)
         self.directory = StateDirectory(settings.state_path)

@@ -14,12 +14,12 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from doorstep import __version__
 from doorstep.agent import report
 from doorstep.agent.timings import Histogram
-from doorstep.config.state import StateDirectory
-from doorstep.diagnosis import probe
-from doorstep.diagnosis.health import Examination
-from doorstep.errors import HostError
-from doorstep.model.table import Json
-from doorstep.model.trouble import Trouble
+from doorstep.common.contracts.table import Json
+from doorstep.common.contracts.troubles import Trouble
+from doorstep.common.errors import HostError
+from doorstep.common.health import probe
+from doorstep.common.health.examination import Examination
+from doorstep.common.system.state import StateDirectory
 
 if TYPE_CHECKING:
     from doorstep.agent.loop import Agent

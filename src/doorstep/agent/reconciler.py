@@ -16,27 +16,28 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from doorstep.changes import Gathered, changed_keys
-from doorstep.config import state
-from doorstep.config.settings import Settings
-from doorstep.config.state import StateDirectory
-from doorstep.errors import HostError
-from doorstep.host import bridge, connections, services
-from doorstep.host.devices import Devices
-from doorstep.host.flow_table import FlowTable
-from doorstep.host.gateway import Gateway
-from doorstep.host.proxy import Proxy
-from doorstep.host.responder import Responder
-from doorstep.host.tripwires import Tripwires
-from doorstep.model import records
-from doorstep.model.ports import Snapshot
-from doorstep.model.switch import BRIDGE, Interface, Switch
-from doorstep.model.trouble import Trouble
-from doorstep.plan import slots, wiring
-from doorstep.plan.haproxy.syntax import Environment
-from doorstep.plan.host import FlowGroups, Offer, Plan, Planner
-from doorstep.plan.revocation import Connection, forbidden, retired_ports
-from doorstep.sources.local import LocalDatabase
+from doorstep.agent.host import connections
+from doorstep.agent.host.devices import Devices
+from doorstep.agent.host.flow_table import FlowTable
+from doorstep.agent.host.proxy import Proxy
+from doorstep.agent.host.responder import Responder
+from doorstep.agent.host.tripwires import Tripwires
+from doorstep.agent.plan import slots, wiring
+from doorstep.agent.plan.haproxy.syntax import Environment
+from doorstep.agent.plan.host import FlowGroups, Offer, Plan, Planner
+from doorstep.agent.plan.revocation import Connection, forbidden, retired_ports
+from doorstep.common.changes import Gathered, changed_keys
+from doorstep.common.config.settings import Settings
+from doorstep.common.contracts import records
+from doorstep.common.contracts.troubles import Trouble
+from doorstep.common.errors import HostError
+from doorstep.common.model.ports import Snapshot
+from doorstep.common.model.switch import BRIDGE, Interface, Switch
+from doorstep.common.ovsdb import bridge
+from doorstep.common.ovsdb.local import LocalDatabase
+from doorstep.common.system import daemons, state
+from doorstep.common.system.gateway import Gateway
+from doorstep.common.system.state import StateDirectory
 
 _DRAIN_SECONDS = 10.0
 _AUDIT_SECONDS = 30.0
@@ -111,9 +112,7 @@ class Reconciler:
             return Outcome(None, frozenset(), tuple(self._troubles))
 
         gateway, user = self.gateway, self._user
-        environment = Environment(
-            gateway.namespace, gateway.ipv6, user.pw_uid, user.pw_gid, services.descriptor_limit()
-        )
+        environment = Environment(gateway.namespace, gateway.ipv6, user.pw_uid, user.pw_gid, daemons.descriptor_limit())
         plan = self._planner.plan(snapshot, switch, offer, environment, self._held, self._draining)
         self._withdraw(plan, self._held)
         with self._step("switch"):

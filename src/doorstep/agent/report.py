@@ -11,17 +11,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 
 from doorstep import __version__
+from doorstep.agent.plan.channels import Listener
+from doorstep.agent.plan.guests import Guest
+from doorstep.agent.plan.wiring import Attachment
 from doorstep.agent.reconciler import Outcome
-from doorstep.config.state import StateDirectory
-from doorstep.diagnosis.agent_report import SAVED_REPORT
-from doorstep.errors import HostError
-from doorstep.model.addresses import slot_prefix
-from doorstep.model.ports import BridgePort, MetadataPort, Skipped
-from doorstep.model.table import Json
-from doorstep.model.trouble import Trouble
-from doorstep.plan.channels import Listener
-from doorstep.plan.guests import Guest
-from doorstep.plan.wiring import Attachment
+from doorstep.common.contracts.table import Json
+from doorstep.common.contracts.troubles import Trouble
+from doorstep.common.errors import HostError
+from doorstep.common.health.agent_report import SAVED_REPORT
+from doorstep.common.model.addresses import slot_prefix
+from doorstep.common.model.ports import BridgePort, MetadataPort, Skipped
+from doorstep.common.system.state import StateDirectory
 
 LOG = logging.getLogger(__name__)
 # The report is saved in a pause between changes, so that it delays no port.

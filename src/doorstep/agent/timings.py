@@ -5,9 +5,9 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 
+from doorstep.agent.plan.guests import Guest
 from doorstep.agent.reconciler import Outcome
-from doorstep.changes import Follower
-from doorstep.plan.guests import Guest
+from doorstep.common.changes import Follower
 
 
 class Histogram:

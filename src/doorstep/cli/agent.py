@@ -6,7 +6,7 @@ import os
 import sys
 
 from doorstep.agent.loop import Agent, StateLostError
-from doorstep.config.loader import ConfigSource
+from doorstep.common.config.loader import ConfigSource
 
 
 def run(source: ConfigSource, _: argparse.Namespace) -> int:

@@ -3,8 +3,8 @@
 import argparse
 
 from doorstep.cli import output
-from doorstep.config.loader import DEFAULT_FILE, ConfigSource
-from doorstep.diagnosis import configuration
+from doorstep.cli.diagnosis import configuration
+from doorstep.common.config.loader import DEFAULT_FILE, ConfigSource
 
 
 def run(source: ConfigSource, _: argparse.Namespace) -> int:

@@ -1,6 +1,5 @@
-"""Runs one command. Its module is imported only then, so that the others start quickly."""
+"""Runs one command. Only that command's module is imported, so `status` does not load the agent."""
 
-import gc
 import importlib
 import os
 import signal
@@ -8,7 +7,8 @@ import sys
 from collections.abc import Sequence
 
 from doorstep.cli import output, parser
-from doorstep.errors import DoorstepError, HostError
+from doorstep.common.config.loader import ConfigSource
+from doorstep.common.errors import DoorstepError, HostError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,14 +20,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if arguments.needs_root and os.geteuid() != 0:
             raise HostError("this command must run as root")
-        # What the imports make lasts to the end, so collecting among it is wasted time.
-        gc.disable()
-        from doorstep.config.loader import ConfigSource
-
-        module, _, function = arguments.handler.partition(".")
+        module, _, function = arguments.handler.rpartition(".")
         handler = getattr(importlib.import_module(f"doorstep.cli.{module}"), function)
-        gc.freeze()
-        gc.enable()
         status = int(handler(ConfigSource(arguments.config_file, arguments.config_dir), arguments))
         sys.stdout.flush()
         return status

@@ -126,7 +126,7 @@ def _add_cutover(commands: Any) -> None:
     takeover = _command(
         commands,
         "takeover",
-        "cutover.takeover",
+        "cutover.commands.takeover",
         "move this host's guests from Neutron's OVN metadata agent to Doorstep",
         "The stock agent serves until Doorstep is ready and Nova has accepted its signature. Then its interfaces "
         "are detached, all at once, and its proxies and namespaces are removed.",
@@ -141,7 +141,7 @@ def _add_cutover(commands: Any) -> None:
     _command(
         commands,
         "cleanup",
-        "cutover.cleanup",
+        "cutover.commands.cleanup",
         "stop and remove all that Doorstep made on this host",
         "That is its processes, flows, bridge, interfaces, namespace and state, and the ports of `port add`. "
         "Neutron's liveness keys are put back. Disable Doorstep's services first, or they will build it all again. "

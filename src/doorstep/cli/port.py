@@ -5,16 +5,17 @@ import contextlib
 import ipaddress
 
 from doorstep.cli import output
-from doorstep.config.loader import ConfigSource
-from doorstep.config.state import StateDirectory
-from doorstep.diagnosis import agent_report
-from doorstep.errors import HostError, InputError
-from doorstep.model import records, text
-from doorstep.model.records import FACTS_KEY, READY_KEY, PortFacts
-from doorstep.model.switch import Interface, Switch
-from doorstep.model.table import Json
-from doorstep.ovsdb.database import edit_map, is_row
-from doorstep.sources.local import LocalDatabase
+from doorstep.common.config.loader import ConfigSource
+from doorstep.common.contracts import records
+from doorstep.common.contracts.records import FACTS_KEY, READY_KEY, PortFacts
+from doorstep.common.contracts.table import Json
+from doorstep.common.errors import HostError, InputError
+from doorstep.common.health import agent_report
+from doorstep.common.model import text
+from doorstep.common.model.switch import Interface, Switch
+from doorstep.common.ovsdb.database import edit_map, is_row
+from doorstep.common.ovsdb.local import LocalDatabase
+from doorstep.common.system.state import StateDirectory
 
 
 def add(source: ConfigSource, arguments: argparse.Namespace) -> int:

@@ -4,8 +4,8 @@ import argparse
 import textwrap
 from typing import Any
 
-from doorstep.config.loader import ConfigSource
-from doorstep.config.options import OPTIONS
+from doorstep.common.config.loader import ConfigSource
+from doorstep.common.config.options import OPTIONS
 
 
 def default_of(option: Any) -> str:

@@ -4,12 +4,11 @@ import argparse
 import time
 
 from doorstep.cli import output
-from doorstep.config import state
-from doorstep.config.loader import ConfigSource
-from doorstep.config.state import StateDirectory
-from doorstep.errors import InputError
-from doorstep.host import gateway
-from doorstep.host.services import HAPROXY, RESPONDER, Program, Service
+from doorstep.common.config.loader import ConfigSource
+from doorstep.common.errors import InputError
+from doorstep.common.system import gateway, state
+from doorstep.common.system.daemons import HAPROXY, RESPONDER, Program, Service
+from doorstep.common.system.state import StateDirectory
 
 _POLL_SECONDS = 0.05
 

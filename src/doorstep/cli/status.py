@@ -3,13 +3,13 @@
 import argparse
 
 from doorstep.cli import output
-from doorstep.config.loader import ConfigSource
-from doorstep.diagnosis import backends, health
-from doorstep.model.table import Json
+from doorstep.common.config.loader import ConfigSource
+from doorstep.common.contracts.table import Json
+from doorstep.common.health import backends, examination
 
 
 def run(source: ConfigSource, arguments: argparse.Namespace) -> int:
-    report = health.examine(source.load())
+    report = examination.examine(source.load())
     if arguments.json:
         output.show_json(report)
     else:

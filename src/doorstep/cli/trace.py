@@ -4,11 +4,12 @@ import argparse
 from dataclasses import asdict
 
 from doorstep.cli import output
-from doorstep.config.loader import ConfigSource
-from doorstep.config.state import StateDirectory
-from doorstep.diagnosis import agent_report, trace
-from doorstep.model.table import Json
-from doorstep.sources.local import LocalDatabase
+from doorstep.cli.diagnosis import trace
+from doorstep.common.config.loader import ConfigSource
+from doorstep.common.contracts.table import Json
+from doorstep.common.health import agent_report
+from doorstep.common.ovsdb.local import LocalDatabase
+from doorstep.common.system.state import StateDirectory
 
 
 def run(source: ConfigSource, arguments: argparse.Namespace) -> int:

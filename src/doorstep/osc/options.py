@@ -7,7 +7,7 @@ from typing import Any
 from openstackclient.identity import common as identity
 from osc_lib.cli import parseractions
 
-from doorstep.model.channels import PROTOCOLS
+from doorstep.common.model.channels import PROTOCOLS
 
 # By field: its placeholder and its help. An empty value clears the field.
 _VALUES = {

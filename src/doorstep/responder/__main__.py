@@ -20,10 +20,10 @@ from pathlib import Path
 import uvloop
 from aiohttp import web
 
-from doorstep import __version__, netns
-from doorstep.config import state
-from doorstep.config.state import StateDirectory
-from doorstep.model.table import Json
+from doorstep import __version__
+from doorstep.common.contracts.table import Json
+from doorstep.common.system import netns, state
+from doorstep.common.system.state import StateDirectory
 from doorstep.responder.answers import LOG, complain
 from doorstep.responder.metadata import Metadata
 from doorstep.responder.nova import Nova

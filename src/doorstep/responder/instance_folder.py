@@ -13,8 +13,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from doorstep.errors import InputError
-from doorstep.model import text
+from doorstep.common.errors import InputError
+from doorstep.common.model import text
 
 SETTINGS = "instance.toml"
 USER_DATA = "user_data"

@@ -8,8 +8,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from doorstep.errors import InputError
-from doorstep.model import text
+from doorstep.common.errors import InputError
+from doorstep.common.model import text
 from doorstep.responder import instance_folder
 from doorstep.responder.instance_folder import Instance
 

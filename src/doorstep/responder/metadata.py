@@ -11,9 +11,9 @@ from pathlib import Path
 
 from aiohttp import web
 
-from doorstep.errors import InputError
-from doorstep.model import table
-from doorstep.model.table import HOLD_SECONDS, Json
+from doorstep.common.contracts import table
+from doorstep.common.contracts.table import HOLD_SECONDS, Json
+from doorstep.common.errors import InputError
 from doorstep.responder import instances, trunk_documents
 from doorstep.responder.answers import complain, gave_up, plain
 from doorstep.responder.nova import Document, Nova

@@ -8,8 +8,8 @@ import aiohttp
 from aiohttp import web
 from yarl import URL
 
-from doorstep.config import state
-from doorstep.model.table import AWAY, GAVE_UP, GUEST_HEADER, HOLD_SECONDS, RETRY_HEADER
+from doorstep.common.contracts.table import AWAY, GAVE_UP, GUEST_HEADER, HOLD_SECONDS, RETRY_HEADER
+from doorstep.common.system import state
 from doorstep.responder.answers import gave_up
 
 _RETRY_SECONDS = 0.25

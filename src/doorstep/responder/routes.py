@@ -9,8 +9,8 @@ from pathlib import Path
 
 from aiohttp import web
 
-from doorstep.model import table
-from doorstep.model.table import GUEST_HEADER, HOLD_SECONDS, MAX_WAIT_SECONDS, Json
+from doorstep.common.contracts import table
+from doorstep.common.contracts.table import GUEST_HEADER, HOLD_SECONDS, MAX_WAIT_SECONDS, Json
 from doorstep.responder.answers import gave_up, plain
 from doorstep.responder.metadata import Metadata
 from doorstep.responder.places import Places

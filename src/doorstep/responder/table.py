@@ -5,8 +5,8 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-from doorstep.model import table
-from doorstep.model.table import Json
+from doorstep.common.contracts import table
+from doorstep.common.contracts.table import Json
 
 
 class Table:

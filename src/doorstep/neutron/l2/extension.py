@@ -16,7 +16,7 @@ from neutron_lib.callbacks import events, registry
 from neutron_lib.plugins.ml2 import ovs_constants
 from oslo_config import cfg
 
-from doorstep.model import records
+from doorstep.common.contracts import records
 from doorstep.neutron.l2.hold import Hold
 from doorstep.neutron.l2.publisher import Publisher
 from doorstep.neutron.l2.switch import Switch

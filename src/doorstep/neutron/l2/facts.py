@@ -10,7 +10,7 @@ from neutron_lib import constants
 from neutron_lib import context as neutron_context
 from oslo_config import cfg
 
-from doorstep.model.records import PortFacts, SubportFacts
+from doorstep.common.contracts.records import PortFacts, SubportFacts
 from doorstep.neutron.l2.gateways import Gateways
 from doorstep.neutron.l2.switch import Wiring
 

@@ -16,7 +16,7 @@ import oslo_messaging
 from neutron_lib import context as neutron_context
 from neutron_lib import rpc
 
-from doorstep.neutron import bus
+from doorstep.common.contracts import bus
 from doorstep.neutron.worker import Worker
 
 LOG = logging.getLogger(__name__)

@@ -11,9 +11,9 @@ from typing import Any
 
 import oslo_messaging
 
-from doorstep.errors import InputError
-from doorstep.model import records
-from doorstep.model.records import PortFacts
+from doorstep.common.contracts import records
+from doorstep.common.contracts.records import PortFacts
+from doorstep.common.errors import InputError
 from doorstep.neutron.l2.facts import FactFinder
 from doorstep.neutron.l2.feed import ChannelFeed, Channels
 from doorstep.neutron.l2.gateways import Gateways

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from doorstep.model import records
+from doorstep.common.contracts import records
 from doorstep.neutron import ovsdb
 
 # Neutron joins a trunk's bridge to br-int with patch ports, whose names say what they are.

@@ -8,7 +8,7 @@ from neutron_lib import context as neutron_context
 from neutron_lib import rpc
 from neutron_lib.db import api as db_api
 
-from doorstep.neutron import bus
+from doorstep.common.contracts import bus
 from doorstep.neutron.server import channels, openings
 from doorstep.neutron.worker import Worker
 

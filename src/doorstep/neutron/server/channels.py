@@ -8,8 +8,8 @@ from neutron_lib.db import model_query
 from oslo_db import exception as db_exceptions
 from oslo_utils import uuidutils
 
-from doorstep.model import records
-from doorstep.model.channels import EVERYONE, MAX_CHANNELS, ChannelError, parse_channel
+from doorstep.common.contracts import records
+from doorstep.common.model.channels import EVERYONE, MAX_CHANNELS, ChannelError, parse_channel
 from doorstep.neutron.server import api, openings, refusals
 from doorstep.neutron.server.tables import Channel, Offer, Opening
 

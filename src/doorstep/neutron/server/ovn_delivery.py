@@ -20,7 +20,7 @@ from neutron_lib import constants
 from neutron_lib import context as neutron_context
 from neutron_lib.db import api as db_api
 
-from doorstep.model import records
+from doorstep.common.contracts import records
 from doorstep.neutron import ovsdb
 from doorstep.neutron.server import channels, openings
 from doorstep.neutron.worker import Worker

@@ -3,7 +3,7 @@
 import socket
 import struct
 
-from doorstep.model.addresses import METADATA_V4, METADATA_V6
+from doorstep.common.model.addresses import METADATA_V4, METADATA_V6
 
 _SIGNATURE = b"\r\n\r\n\x00\r\nQUIT\n"
 _VERSION_2_PROXY = 0x21

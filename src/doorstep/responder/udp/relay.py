@@ -11,9 +11,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from doorstep.model import table
-from doorstep.model.addresses import LINK_LOCAL, slot_of
-from doorstep.model.table import Json
+from doorstep.common.contracts import table
+from doorstep.common.contracts.table import Json
+from doorstep.common.model.addresses import LINK_LOCAL, slot_of
 from doorstep.responder.answers import complain
 from doorstep.responder.table import Table
 from doorstep.responder.udp.backends import Backend, Pool

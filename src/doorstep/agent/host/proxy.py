@@ -1,0 +1,210 @@
+"""Keeps HAProxy's files and all its workers in line with the plan.
+
+A runtime edit is lost at a reload, and an old worker keeps its old maps. So the file is written
+first, the edit goes to every worker, and a worker that this process has not seen gets whole maps.
+"""
+
+import contextlib
+import logging
+import re
+import time
+from collections.abc import Mapping, Sequence
+
+from doorstep.agent.plan.haproxy.config import ProxyConfig
+from doorstep.common.changes import changed_keys
+from doorstep.common.errors import HostError
+from doorstep.common.system import commands, state
+from doorstep.common.system.daemons import HAPROXY, Service
+from doorstep.common.system.haproxy_master import Master, Processes, map_lines
+from doorstep.common.system.state import StateDirectory
+
+LOG = logging.getLogger(__name__)
+# Entries in groups, by owner. An unchanged group is the same object, and costs nothing.
+Groups = Mapping[str, Mapping[str, str]]
+
+_START_SECONDS = 10.0
+# Each edit of an existing entry walks the whole map, so past this many it is quicker to replace it.
+_MOST_EDITS = 100
+_MAPS = (state.GUESTS_MAP, state.GRANTS_MAP)
+
+
+class Proxy:
+    def __init__(self, directory: StateDirectory, manage: bool) -> None:
+        self.service = Service(HAPROXY, directory)
+        self.master = Master(directory)
+        self.reloads = 0
+        self._directory, self._manage = directory, manage
+        self._maps: dict[str, Groups] = {name: {} for name in _MAPS}
+        # The files that hold what `_maps` does, and the workers that do.
+        self._written: set[str] = set()
+        self._synced: set[int] = set()
+        self._loaded: ProxyConfig | None = None
+        self._refused: tuple[ProxyConfig, str] | None = None
+
+    @property
+    def files_are_current(self) -> bool:
+        return len(self._written) == len(_MAPS)
+
+    @property
+    def has_maps(self) -> bool:
+        """Every worker has confirmed the last maps."""
+        return bool(self._synced)
+
+    def doubt(self) -> None:
+        """Notice files that have gone, so that the next restart finds them."""
+        self._written = {name for name in self._written if (self._directory.path / name).exists()}
+        needed = state.HAPROXY_CONFIG, *(self._loaded.files if self._loaded else ())
+        if not all((self._directory.path / name).exists() for name in needed):
+            self._loaded = None
+
+    def set_maps(self, maps: Mapping[str, Groups]) -> None:
+        """With HAProxy stopped, only the files change. With the disk full, only the workers do."""
+        edits = {name: map_changes(self._maps[name], groups) for name, groups in maps.items()}
+        self._maps = dict(maps)
+        for name, (old, new) in edits.items():
+            self._write_map(name, old, new)
+        synced, self._synced = self._synced, set()
+        if not self.service.is_running():
+            return
+        if synced and not any(old or new for old, new in edits.values()):
+            self._synced = synced
+            return
+        processes = self._processes()
+        for worker in processes.workers:
+            try:
+                for name, (old, new) in edits.items():
+                    if worker in synced and len(old) <= _MOST_EDITS:
+                        self.master.edit_map(worker, name, old, new)
+                    else:
+                        self.master.replace_map(worker, name, self._entries(name))
+            except HostError:
+                # An old worker may leave at any moment.
+                if worker in self._processes().workers:
+                    raise
+        self._synced = set(processes.workers)
+
+    def set_config(self, config: ProxyConfig) -> None:
+        running = self.service.is_running()
+        if running and (config is self._loaded or config == self._loaded):
+            return
+        if self._refused and self._refused[0] == config:
+            self._restart_as_it_was(running)
+            raise HostError(self._refused[1])
+        if running and self._loaded is None and self._runs(config):
+            self._loaded = config
+            return
+        try:
+            self._write_config(config)
+        except HostError:
+            self._restart_as_it_was(running)
+            raise
+        if running:
+            self._reload()
+        else:
+            self._start()
+        self._loaded = config
+        for path in (self._directory.path / state.CERTIFICATES).iterdir():
+            if f"{state.CERTIFICATES}/{path.name}" not in config.files:
+                path.unlink()
+
+    def revive(self) -> None:
+        """Start HAProxy from the files as they are."""
+        if self._manage and (self._directory.path / state.HAPROXY_CONFIG).exists():
+            self.service.start()
+
+    def end_sessions(self, peers: Sequence[tuple[str, int]]) -> None:
+        for worker in self._processes().workers:
+            self.master.end_sessions(worker, peers)
+
+    def _entries(self, name: str) -> dict[str, str]:
+        return {key: value for group in self._maps[name].values() for key, value in group.items()}
+
+    def _write_map(self, name: str, old: Mapping[str, str], new: Mapping[str, str]) -> None:
+        only_adds = name in self._written and not old
+        if only_adds and (not new or self._directory.append(name, "".join(map_lines(new)).encode())):
+            return
+        self._written.discard(name)
+        with contextlib.suppress(HostError):
+            self._directory.write(name, "".join(map_lines(self._entries(name))).encode())
+            self._written.add(name)
+
+    def _runs(self, config: ProxyConfig) -> bool:
+        """Whether the HAProxy that was found running has this configuration, on disk and loaded."""
+        on_disk = {state.HAPROXY_CONFIG: config.text.encode(), **config.files}
+        if any(self._directory.read(name) != content for name, content in on_disk.items()):
+            return False
+        self._processes()
+        return f"description: {config.fingerprint}" in self.master.ask("@1 show info")
+
+    def _write_config(self, config: ProxyConfig) -> None:
+        if not self.files_are_current:
+            raise HostError(f"cannot write HAProxy's maps in {self._directory.path}; is the disk full?")
+        for name, content in config.files.items():
+            if self._directory.read(name) != content:
+                self._directory.write(name, content)
+        if self._directory.read(state.HAPROXY_CONFIG) == config.text.encode():
+            return
+        candidate = f"{state.HAPROXY_CONFIG}.candidate"
+        self._directory.write(candidate, config.text.encode())
+        try:
+            commands.run(["haproxy", "-c", "-f", candidate], directory=self._directory.path)
+        except HostError as error:
+            # What HAProxy quotes from a line may be a secret.
+            complaint = re.sub(r"'[^']*'|<[^>]*>", "'...'", str(error))
+            if "+LUA" not in commands.run(["haproxy", "-vv"]):
+                complaint = "it was built without Lua"
+            self._refused = config, f"HAProxy refuses {self._directory.path / candidate}: {complaint}"
+            raise HostError(self._refused[1]) from None
+        (self._directory.path / candidate).replace(self._directory.path / state.HAPROXY_CONFIG)
+
+    def _restart_as_it_was(self, running: bool) -> None:
+        """The last good configuration is better than none. Its maps are replaced as soon as it is up."""
+        if not running and self._manage and (self._directory.path / state.HAPROXY_CONFIG).exists():
+            self._start()
+
+    def _start(self) -> None:
+        if not self._manage:
+            raise HostError("HAProxy is not running; start `doorstep proxy`")
+        self.service.start()
+        self._synced = set()
+        workers = self._processes().workers
+        self.service.confirm()
+        if self.files_are_current:
+            self._synced = set(workers)
+        else:
+            self.set_maps(self._maps)
+
+    def _reload(self) -> None:
+        before = self._processes()
+        with contextlib.suppress(HostError):
+            self.master.ask("reload")
+        after = self._processes(newer_than=before)
+        if after.current == before.current:
+            raise HostError(f"HAProxy kept its old configuration: {self.service.last_words()}")
+        self.reloads += 1
+        self._synced.update(filter(None, [after.current]))
+        LOG.info("reloaded HAProxy")
+
+    def _processes(self, newer_than: Processes | None = None) -> Processes:
+        """Waits out a start or a reload, during which the master does not answer."""
+        deadline = time.monotonic() + _START_SECONDS
+        while True:
+            try:
+                processes = self.master.processes()
+                if processes.current and (newer_than is None or processes.reloads > newer_than.reloads):
+                    return processes
+                problem = "HAProxy has no worker"
+            except HostError as error:
+                problem = str(error)
+            if not self.service.is_running():
+                raise HostError(f"HAProxy has stopped: {self.service.last_words()}")
+            if time.monotonic() > deadline:
+                raise HostError(problem)
+            time.sleep(0.005)
+
+
+def map_changes(before: Groups, after: Groups) -> tuple[dict[str, str], dict[str, str]]:
+    """The entries that differ, as they were and as they will be."""
+    owners = changed_keys(before, after)
+    old, new = ({pair for owner in owners for pair in groups.get(owner, {}).items()} for groups in (before, after))
+    return dict(old - new), dict(new - old)

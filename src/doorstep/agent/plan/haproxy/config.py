@@ -1,0 +1,96 @@
+"""Puts the whole configuration together. Paths in it are relative to the state folder."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from doorstep.agent.plan.channels import Credentials, Listener
+from doorstep.agent.plan.haproxy.channels import added_header_bytes, channel_section, shared_tables
+from doorstep.agent.plan.haproxy.metadata import MAX_REQUEST_BYTES, SCRIPT, metadata_sections
+from doorstep.agent.plan.haproxy.syntax import Environment, certificate_file, section
+from doorstep.common.config.settings import Settings
+from doorstep.common.model.channels import Endpoint
+from doorstep.common.system import state
+
+# For listeners, health checks and the like.
+_SPARE_DESCRIPTORS = 64
+# For HAProxy's own book-keeping in a buffer, and again for the identity that it adds.
+_SPARE_BYTES = 2048
+_MOST_ADDED_BYTES = 16384
+
+
+@dataclass(frozen=True, slots=True)
+class ProxyConfig:
+    text: str = field(repr=False)
+    # Those that the text names, apart from the maps.
+    files: Mapping[str, bytes] = field(repr=False)
+    # HAProxy reports this, which tells what it has loaded from what is on disk.
+    fingerprint: str
+
+
+def proxy_config(
+    settings: Settings,
+    environment: Environment,
+    nova_servers: Sequence[tuple[Endpoint, Endpoint]],
+    nova_credentials: Credentials,
+    listeners: Sequence[Listener],
+) -> ProxyConfig:
+    proxied = [listener for listener in listeners if listener.channel.transport == "tcp"]
+    spare = _SPARE_DESCRIPTORS + 4 * settings.proxy_threads + len(nova_servers)
+    spare += sum(2 + len(listener.servers) for listener in proxied)
+    host_limit = max(64, min(settings.limits.host_connections, (environment.max_descriptors - spare) // 2))
+    rewrite = _SPARE_BYTES + min(max(map(added_header_bytes, proxied), default=0), _MOST_ADDED_BYTES)
+    timeouts = settings.timeouts
+    sections = [
+        "# Written by doorstep agent, which overwrites any change.\n",
+        section(
+            "global",
+            [
+                f"chroot {state.JAIL}",
+                f"uid {environment.uid}",
+                f"gid {environment.gid}",
+                f"nbthread {settings.proxy_threads}",
+                f"maxconn {host_limit}",
+                "no strict-limits",
+                # A stray second copy must fail to bind, rather than share the guests.
+                "noreuseport",
+                # No larger than it must be: each request's whole buffer is copied, in case of a retry.
+                f"tune.bufsize {MAX_REQUEST_BYTES + _SPARE_BYTES + rewrite}",
+                f"tune.maxrewrite {rewrite}",
+                "tune.ssl.cachesize 0",
+                # Else HAProxy loads every CA of the system, for a client that is never used.
+                "httpclient.ssl.verify none",
+                f"lua-load {state.HAPROXY_SCRIPT}",
+                "spread-checks 20",
+                "set-var proc.delayed int(0)",
+                "set-var proc.refused int(0)",
+            ],
+        ),
+        section(
+            "defaults",
+            [
+                "mode http",
+                "backlog 4096",
+                # One HTTP/2 connection could carry a hundred requests past the connection limit.
+                "option disable-h2-upgrade",
+                # At a reload, closing an idle connection could cross the guest's next request.
+                "option idle-close-on-response",
+                "timeout connect 3s",
+                f"timeout client {timeouts.client}s",
+                f"timeout server {timeouts.server}s",
+                f"timeout http-request {timeouts.http_request}s",
+                f"timeout http-keep-alive {timeouts.http_keep_alive}s",
+            ],
+        ),
+        *metadata_sections(settings, environment, nova_servers, nova_credentials),
+        *shared_tables(),
+        # Loads the map even with no channel, so that every worker takes the same edits.
+        section("backend grants", [f"acl unused str(-),map({state.GRANTS_MAP}) -m found"]),
+        *(channel_section(listener, settings, environment, host_limit) for listener in proxied),
+    ]
+    credentials = [nova_credentials, *(listener.credentials for listener in proxied)]
+    pems = [pem for each in credentials for pem in (each.ca, each.client) if pem]
+    fingerprint = hashlib.sha256("".join(sections).encode() + SCRIPT).hexdigest()[:16]
+    sections.append(section("global", [f"description {fingerprint}"]))
+    files = {state.HAPROXY_SCRIPT: SCRIPT, **{certificate_file(pem): pem for pem in pems}}
+    return ProxyConfig("\n".join(sections), files, fingerprint)

@@ -1,0 +1,95 @@
+"""Pieces of configuration that the metadata service and the channels share."""
+
+import hashlib
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from doorstep.agent.plan.channels import Credentials
+from doorstep.agent.plan.identity import Field
+from doorstep.common.model.addresses import LINK_LOCAL
+from doorstep.common.system import state
+
+LOOK_UP_GUEST = f"src,map_ip({state.GUESTS_MAP})"
+
+
+@dataclass(frozen=True, slots=True)
+class Environment:
+    """Facts about the host that no option gives."""
+
+    namespace: str
+    ipv6: bool
+    uid: int
+    gid: int
+    max_descriptors: int
+
+
+def section(header: str, lines: Iterable[str]) -> str:
+    return "\n    ".join([header, *lines]) + "\n"
+
+
+def literal(data: bytes) -> str:
+    """Text for a log-format argument, with every character that HAProxy would read made inert."""
+    return re.sub(rb"[^A-Za-z0-9._/=:,;-]", _escape, data).decode()
+
+
+def _escape(found: re.Match[bytes]) -> bytes:
+    return b"%%" if found[0] == b"%" else b"\\x%02x" % found[0][0]
+
+
+def field(which: Field, scope: str) -> str:
+    return f"var({scope}.guest),field({which.value},|)"
+
+
+def binds(port: int, environment: Environment) -> list[str]:
+    """The namespace has the metadata addresses and no others."""
+    addresses = [f"0.0.0.0:{port}", f"[::]:{port} v6only"][: 2 if environment.ipv6 else 1]
+    return [f"bind {address} namespace {environment.namespace}" for address in addresses]
+
+
+def find_guest() -> list[str]:
+    """Sets sess.guest and sess.address. A slot's owner never changes while it has a connection."""
+    undo_slot = r"'src,regsub(^fe80:1:1:\w+,fe80:0:0:0),ipmask(32,128)'"
+    return [
+        f"tcp-request session set-var(sess.guest) {LOOK_UP_GUEST}",
+        f"tcp-request session set-var(sess.address) {field(Field.ADDRESS, 'sess')}",
+        f"tcp-request session set-var(sess.address) {undo_slot} if {{ var(sess.address) -m str {LINK_LOCAL} }}",
+    ]
+
+
+def access_log(service: str, http: bool) -> list[str]:
+    who = " ".join(
+        f"{name}=%[{field(which, 'sess')}]"
+        for name, which in (
+            ("instance", Field.INSTANCE_ID),
+            ("project", Field.PROJECT_ID),
+            ("port", Field.PORT_ID),
+        )
+    )
+    # The query is left out: a guest may put a token there.
+    what = "method=%HM path=%{+Q+E}HPO status=%ST ms=%Ta" if http else "ms=%Tt"
+    return [
+        f"log unix@/{state.LOG_SOCKET} len 2048 format raw local0 info info",
+        f"log-format 'service={service} {who} address=%[var(sess.address)] {what} bytes=%B end=%ts'",
+    ]
+
+
+def certificate_file(pem: bytes) -> str:
+    """Named for its content, so that a rotation changes the configuration and reloads it."""
+    return f"{state.CERTIFICATES}/{hashlib.sha256(pem).hexdigest()[:24]}.pem"
+
+
+def tls_options(credentials: Credentials, server_name: str | None, verify: bool = True) -> str:
+    words = ["ssl"]
+    if verify:
+        words += [
+            "verify required ca-file",
+            certificate_file(credentials.ca) if credentials.ca else "@system-ca",
+        ]
+    else:
+        words.append("verify none")
+    if server_name and (name := server_name.rstrip(".")):
+        words.append(f"sni str({name}) check-sni {name}" + (f" verifyhost {name}" if verify else ""))
+    if credentials.client:
+        words.append(f"crt {certificate_file(credentials.client)}")
+    return " ".join(words)

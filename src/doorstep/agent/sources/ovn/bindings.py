@@ -1,0 +1,141 @@
+"""Reads one Port_Binding row. Nothing in a row is trusted."""
+
+import bisect
+import ipaddress
+import re
+import socket
+from dataclasses import dataclass, field
+
+from doorstep.common.contracts import records
+from doorstep.common.errors import InputError
+from doorstep.common.model import text
+from doorstep.common.ovsdb.database import Row
+
+TABLE = "Port_Binding"
+COLUMNS = (
+    *("logical_port", "type", "datapath", "mac", "port_security", "external_ids", "parent_port", "tag"),
+    *("chassis", "additional_chassis", "requested_chassis", "requested_additional_chassis"),
+)
+_MAC = re.compile(r"\b[0-9a-f]{2}(?::[0-9a-f]{2}){5}(?= |$)")
+_IPV4 = re.compile(r"(?<= )[0-9]{1,3}(?:\.[0-9]{1,3}){3}(?![^ ])")
+
+
+@dataclass(frozen=True, slots=True)
+class Binding:
+    """A VM's port, an external port or a subport."""
+
+    name: str
+    external: bool
+    datapath: int
+    chassis: int | None
+    # Where it is going, or also bound, during a live migration.
+    other_chassis: frozenset[int]
+    parent: str | None
+    tag: int | None
+    device_id: str
+    # Every MAC that it may send from or be sent to.
+    claimed_macs: frozenset[str]
+    # Why the fields below could not be read.
+    problem: str | None = None
+    port_id: str = ""
+    project_id: str = ""
+    network_id: str = ""
+    mac: str = ""
+    cidrs: tuple[str, ...] = ()
+    mtu: int | None = None
+    trunk_id: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Localport:
+    """A network's metadata port."""
+
+    name: str
+    datapath: int
+    device_id: str
+    mac: str
+    mtu: int | None
+    open_channels: tuple[str, ...]
+    # Packed and sorted, so that a network of thousands of subnets costs a guest one search.
+    addresses: tuple[bytes, ...] = field(repr=False)
+
+    def next_hops(self, cidrs: tuple[str, ...]) -> tuple[str, ...]:
+        hops = []
+        for network in (ipaddress.IPv4Interface(cidr).network for cidr in cidrs if "." in cidr and ":" not in cidr):
+            index = bisect.bisect_left(self.addresses, network.network_address.packed)
+            if index < len(self.addresses) and self.addresses[index] <= network.broadcast_address.packed:
+                hops.append(socket.inet_ntoa(self.addresses[index]))
+        return tuple(dict.fromkeys(hops))
+
+
+def read_row(row: Row) -> Binding | Localport | None:
+    """None for the kinds of port that are no concern of ours."""
+    if row["type"] == "localport":
+        return _localport(row)
+    if row["type"] not in ("", "external"):
+        return None
+    ids = row["external_ids"]
+    others = {row.get("requested_chassis"), *row.get("additional_chassis", ())}
+    others.update(row.get("requested_additional_chassis", ()))
+    entries = (*row["mac"], *row.get("port_security", ()))
+    common = (
+        row["logical_port"],
+        row["type"] == "external",
+        row["datapath"],
+        row["chassis"],
+        frozenset(filter(None, others)),
+        row["parent_port"],
+        row["tag"],
+        ids.get("neutron:device_id", ""),
+        frozenset(mac for entry in entries for mac in _MAC.findall(entry.lower())),
+    )
+    try:
+        mac, cidrs = _addresses(row["mac"], ids.get("neutron:cidrs", ""))
+        network = ids.get("neutron:network_name", "").removeprefix("neutron-")
+        trunk_id = ids.get(records.TRUNK_KEY, "")
+        return Binding(
+            *common,
+            port_id=text.token(row["logical_port"], "port ID"),
+            project_id=text.token(ids.get("neutron:project_id", ""), "neutron:project_id"),
+            network_id=text.identifier(network, "neutron:network_name") if network else "",
+            mac=mac,
+            cidrs=cidrs,
+            mtu=records.parse_mtu(ids.get("neutron:mtu")),
+            trunk_id=trunk_id.lower() if text.is_uuid(trunk_id) else None,
+        )
+    except InputError as error:
+        return Binding(*common, problem=str(error))
+
+
+def _addresses(entries: tuple[str, ...], neutron_cidrs: str) -> tuple[str, tuple[str, ...]]:
+    """The port's own MAC and fixed addresses, among those of its address pairs."""
+    candidates = [words for words in map(str.split, entries) if words and words != ["unknown"]]
+    if not candidates:
+        raise InputError("its only address is 'unknown', so its packets cannot be told from another port's")
+    prefixes = {cidr.partition("/")[0]: cidr for cidr in neutron_cidrs.split(maxsplit=2 * records.MAX_ADDRESSES)}
+    for narrower in (lambda words: len(words) > 1, lambda words: not prefixes.keys().isdisjoint(words)):
+        candidates = list(filter(narrower, candidates)) or candidates
+    if len(candidates) > 1:
+        raise InputError("it has several MACs, and none is plainly its own")
+    mac, *addresses = candidates[0]
+    return text.mac(mac), records.parse_cidrs(prefixes.get(address, address) for address in addresses)
+
+
+def _localport(row: Row) -> Localport | None:
+    ids = row["external_ids"]
+    device_id = ids.get("neutron:device_id", "")
+    entry = next((entry for entry in row["mac"] if entry != "unknown"), "")
+    if not device_id.startswith("ovnmeta-"):
+        return None
+    try:
+        mac = text.mac(entry[:17])
+        addresses = tuple(sorted(map(socket.inet_aton, _IPV4.findall(entry))))
+    except (InputError, OSError):
+        return None
+    try:
+        open_channels = records.decode_open(ids[records.OPEN_KEY]) if records.OPEN_KEY in ids else ()
+    except InputError:
+        # Channels are closed by default, and metadata does not depend on them.
+        open_channels = ()
+    mtu = records.parse_mtu(ids.get("neutron:mtu"))
+    return Localport(row["logical_port"], row["datapath"], device_id, mac, mtu, open_channels, addresses)

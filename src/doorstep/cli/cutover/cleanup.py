@@ -1,0 +1,143 @@
+"""Removes all that Doorstep made on a host. Each step looks at what is there, so it can be run again.
+
+Flows go before processes, so that a guest meets silence, which it retries, and never a refusal.
+"""
+
+import contextlib
+import json
+import os
+import shutil
+import time
+from collections.abc import Callable
+
+from doorstep.agent import liveness
+from doorstep.agent.host import tripwires
+from doorstep.agent.host.flow_table import FlowTable
+from doorstep.agent.plan import wiring
+from doorstep.common.config.settings import Settings
+from doorstep.common.contracts import records
+from doorstep.common.errors import DoorstepError, HostError, InputError
+from doorstep.common.model.switch import BRIDGE, Interface, Switch
+from doorstep.common.ovsdb import bridge, southbound
+from doorstep.common.ovsdb.database import Operation, edit_map, is_row
+from doorstep.common.ovsdb.local import AGENT_LOCK, LocalDatabase
+from doorstep.common.system import links, state, stock_agent
+from doorstep.common.system.daemons import HAPROXY, RESPONDER, Mark, Program, Service
+from doorstep.common.system.gateway import Gateway
+from doorstep.common.system.state import StateDirectory
+
+_AGENT = Program("agent", state.AGENT_SOCKET, list)
+_SWITCH_SECONDS = 10.0
+# A process that is starting holds its lock before it has a socket.
+_START_SECONDS = 5.0
+
+
+def clean_up(settings: Settings, say: Callable[[str], None]) -> None:
+    directory = StateDirectory(settings.state_path)
+    local = LocalDatabase(settings.ovsdb)
+    local.connect()
+    with contextlib.ExitStack() as held:
+        if directory.path.is_dir():
+            _require_within_reach(directory)
+            _stop(_AGENT, directory, held, say)
+        if not local.database.claim(AGENT_LOCK):
+            raise HostError("an agent with another state_path is running here; give cleanup that agent's --config-file")
+        switch = local.connect()
+        _remove_steering(settings, switch, say)
+        _remove_from_switch(local, switch, say)
+        if directory.path.is_dir():
+            # Without its file, a service that its manager restarts only waits.
+            for program, file in ((HAPROXY, state.HAPROXY_CONFIG), (RESPONDER, state.RESPONDER_TABLE)):
+                (directory.path / file).unlink(missing_ok=True)
+                _stop(program, directory, held, say)
+        for name in (HAPROXY.name, RESPONDER.name, tripwires.KEEPER):
+            Mark(name, directory).end_processes()
+        _remove_devices(settings, say)
+        _restore_liveness(settings, directory, switch, say)
+        if directory.path.is_dir():
+            shutil.rmtree(directory.path)
+            say(f"removed {directory.path}")
+
+
+def _require_within_reach(directory: StateDirectory) -> None:
+    """Before anything is changed, so that a refusal leaves guests served."""
+    deadline = time.monotonic() + _START_SECONDS
+    for service in (Service(program, directory) for program in (_AGENT, HAPROXY, RESPONDER)):
+        while service.is_running() and service.pid() is None:
+            if time.monotonic() > deadline:
+                raise HostError(f"{service.program.name} runs where it cannot be signalled; stop its container first")
+            time.sleep(0.05)
+
+
+def _stop(program: Program, directory: StateDirectory, held: contextlib.ExitStack, say: Callable[[str], None]) -> None:
+    """Its lock is then held to the end, so that nothing starts it again meanwhile."""
+    service = Service(program, directory)
+    if service.is_running():
+        service.stop()
+        say(f"stopped {program.name}")
+    held.callback(os.close, directory.claim(program.name))
+
+
+def _remove_steering(settings: Settings, switch: Switch, say: Callable[[str], None]) -> None:
+    steered = {each.bridge for name, each in switch.own_interfaces.items() if wiring.is_outer_patch(name)}
+    for name in sorted(switch.bridges.keys() - {BRIDGE}):
+        with contextlib.closing(FlowTable(settings.ovs_rundir, name, records.STEERING_COOKIE)) as table:
+            try:
+                if table.cookies():
+                    table.apply({})
+                    say(f"removed Doorstep's flows from {name}")
+            except HostError:
+                # Someone else's bridge need not speak OpenFlow 1.3, and a stopped switch has no flows.
+                if name in steered and (settings.ovs_rundir / f"{name}.mgmt").exists():
+                    raise
+
+
+def _remove_from_switch(local: LocalDatabase, switch: Switch, say: Callable[[str], None]) -> None:
+    outside = [each for each in switch.own_interfaces.values() if each.bridge != BRIDGE]
+    erasures = [operation for each in switch.interfaces.values() for operation in _erase_records(each)]
+    if operations := [*bridge.removals(switch, outside), *bridge.bridge_removal(switch), *erasures]:
+        local.database.transact(operations)
+        say(f"removed {BRIDGE}, Doorstep's ports on other bridges and its records from Open vSwitch")
+    deadline = time.monotonic() + _SWITCH_SECONDS
+    while BRIDGE in switch.bridges and links.exists(BRIDGE) and time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
+def _erase_records(interface: Interface) -> list[Operation]:
+    """Facts that Neutron's agent wrote stay: it would not write them again for a Doorstep that came back."""
+    ids = interface.port_external_ids
+    keys = [records.READY_KEY] if records.READY_KEY in ids else []
+    with contextlib.suppress(InputError):
+        if records.decode_facts(ids.get(records.FACTS_KEY, "")).origin == "local":
+            keys.append(records.FACTS_KEY)
+    return [edit_map("Port", is_row(interface.port_uuid), "external_ids", dict.fromkeys(keys))] if keys else []
+
+
+def _remove_devices(settings: Settings, say: Callable[[str], None]) -> None:
+    links.Links().keep_only({})
+    gateway = Gateway(settings.state_path)
+    gateway.remove()
+    if gateway.namespace:
+        say(f"removed namespace {gateway.namespace} and Doorstep's veth pairs")
+
+
+def _restore_liveness(
+    settings: Settings, directory: StateDirectory, switch: Switch, say: Callable[[str], None]
+) -> None:
+    saved = directory.read(state.EARLIER_LIVENESS)
+    running = stock_agent.find()
+    # That agent writes the very keys that Doorstep does, and they are its own again.
+    if saved is None or (running and running.program == stock_agent.METADATA_AGENT):
+        return
+    earlier = dict.fromkeys((liveness.ID_KEY, liveness.HEARTBEAT_KEY))
+    if not running:
+        with contextlib.suppress(ValueError, TypeError):
+            earlier = {key: value for key, value in dict(json.loads(saved)).items() if key in liveness.KEYS}
+    try:
+        with southbound.visit(settings.southbound, switch, _SWITCH_SECONDS) as (chassis_name, connection):
+            connection.transact([edit_map("Chassis_Private", [["name", "==", chassis_name]], "external_ids", earlier)])
+    except DoorstepError as error:
+        raise HostError(
+            f"all is removed, but Neutron's liveness keys are not put back: {error}; run this again"
+        ) from None
+    say("put back Neutron's liveness keys")

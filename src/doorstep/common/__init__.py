@@ -1,0 +1,1 @@
+"""What more than one of Doorstep's programs uses. It imports none of them."""

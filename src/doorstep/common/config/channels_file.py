@@ -1,0 +1,54 @@
+"""The format of `channels_file`: TOML, with one [channels.NAME] table for each channel."""
+
+import re
+import tomllib
+import unicodedata
+
+from doorstep.common.errors import InputError
+from doorstep.common.model import text
+from doorstep.common.model.channels import MAX_CHANNELS, Channel, ChannelError, parse_channel
+
+MAX_BYTES = 4 * 2**20
+
+
+class EmptyFileError(InputError):
+    """No table at all, which is also how a file looks just after a writer has truncated it."""
+
+
+def parse_channels_file(data: bytes) -> tuple[Channel, ...]:
+    """All of the file's channels, or an error: a file is never taken in part."""
+    if len(data) > MAX_BYTES:
+        raise InputError(f"the file is larger than {MAX_BYTES // 2**20} MiB")
+    content = text.decode(data)
+    try:
+        document = tomllib.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"not valid TOML: {error}{_lookalike(content, str(error))}") from None
+    if not document:
+        raise EmptyFileError("the file is empty; to close every channel, leave the one line [channels]")
+    tables: list[tuple[str, object]] = []
+    for key, value in document.items():
+        if key.strip().lower() != "channels" or not isinstance(value, dict):
+            raise InputError(f"{text.shown(key)} is not expected; write each channel as [channels.NAME]")
+        tables += value.items()
+    if len(tables) > MAX_CHANNELS:
+        raise InputError(f"{len(tables)} channels are defined; the limit is {MAX_CHANNELS}")
+    by_socket: dict[tuple[str, int], Channel] = {}
+    for name, table in tables:
+        if not isinstance(table, dict):
+            raise InputError(f"{text.shown(name)} is not a table; write each channel as [channels.NAME]")
+        channel = parse_channel(name.strip(), table)
+        other = by_socket.setdefault(channel.socket, channel)
+        if other is not channel:
+            taken = f"{channel.transport.upper()} port {channel.port} is taken by channel {other.name!r}"
+            raise ChannelError(channel.name, "port", taken)
+    return tuple(by_socket.values())
+
+
+def _lookalike(content: str, complaint: str) -> str:
+    """Text pasted from a web page can hold spaces and quotes that only look like TOML's."""
+    place = re.search(r"at line (\d+), column (\d+)", complaint)
+    character = content.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else ""
+    if character.isascii():
+        return ""
+    return f"; the character there is {unicodedata.name(character, ascii(character))}, so type it again"

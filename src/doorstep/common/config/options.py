@@ -1,0 +1,144 @@
+"""Every option that Doorstep reads, by section. The stock agents' options keep their names."""
+
+from typing import Any
+
+from oslo_config import cfg
+
+
+def _nova(kind: Any, name: str, **details: Any) -> Any:
+    # Neutron's metadata_path extension keeps the same options in [METADATA].
+    return kind(name, deprecated_opts=[cfg.DeprecatedOpt(name, group="metadata")], **details)
+
+
+def _seconds(name: str, default: int, meaning: str) -> Any:
+    return cfg.IntOpt(name, default=default, min=1, max=86400, help=f"Seconds {meaning}")
+
+
+def _count(name: str, default: int, meaning: str, least: int = 0, most: int = 1_000_000) -> Any:
+    return cfg.IntOpt(name, default=default, min=least, max=most, help=meaning)
+
+
+OPTIONS: dict[str, list[Any]] = {
+    "DEFAULT": [
+        cfg.StrOpt(
+            "state_path",
+            default="/var/lib",
+            help="Doorstep keeps all its files and sockets in the folder `doorstep` below this one.",
+        ),
+        cfg.BoolOpt("debug", default=False, help="Log each step. Secrets are never logged."),
+        _nova(cfg.StrOpt, "nova_metadata_host", default="127.0.0.1", help="Address or name of Nova's API."),
+        _nova(cfg.PortOpt, "nova_metadata_port", default=8775, min=1, help="Port of Nova's metadata API."),
+        _nova(cfg.StrOpt, "nova_metadata_protocol", default="http", help="`http` or `https`."),
+        _nova(cfg.BoolOpt, "nova_metadata_insecure", default=False, help="Do not verify Nova's certificate."),
+        _nova(
+            cfg.StrOpt,
+            "metadata_proxy_shared_secret",
+            default="",
+            secret=True,
+            help="Signs instance IDs. Must equal Nova's `[neutron] metadata_proxy_shared_secret`.",
+        ),
+        _nova(cfg.StrOpt, "auth_ca_cert", help="CA file that verifies Nova. The system's CAs if unset."),
+        _nova(cfg.StrOpt, "nova_client_cert", help="Client certificate to show to Nova."),
+        _nova(cfg.StrOpt, "nova_client_priv_key", help="Its key, unless that is in the same file."),
+    ],
+    "doorstep": [
+        cfg.StrOpt("driver", help="`ovn` or `ovs`. If unset, `ovn` where the local OVSDB has `ovn-remote`."),
+        cfg.StrOpt("metadata_dir", help="Serve instances from this folder, without Nova."),
+        cfg.StrOpt("channels_file", help="Local channel definitions, applied when the file changes."),
+        cfg.StrOpt(
+            "secrets_dir",
+            default="/etc/doorstep/secrets",
+            help="Holds the keys, tokens and certificates that channels name, one in each file.",
+        ),
+        cfg.BoolOpt(
+            "trunk_links",
+            default=False,
+            help="Add subports to `network_data.json`. Instance metadata `doorstep:trunk_links` overrides it.",
+        ),
+        cfg.StrOpt(
+            "subport_identity",
+            default="none",
+            help="`none`, or `parent` to give a subport its parent's metadata where their projects match.",
+        ),
+        cfg.ListOpt(
+            "nova_endpoints",
+            default=[],
+            help="Several Nova endpoints, as HOST or HOST:PORT, in place of `nova_metadata_host`.",
+        ),
+        cfg.StrOpt("nova_tls_server_name", help="The name in Nova's certificate, if not the one dialled."),
+        _count("nova_concurrency", 64, "Requests in flight to each Nova address. The rest queue.", least=1),
+        _seconds("nova_check_interval", 5, "between health checks of a Nova address that is up."),
+        _count("requests_per_second", 100, "Metadata requests a second for each port. 0 is unlimited."),
+        _count("connections_per_port", 128, "Metadata connections for each port. 0 is unlimited."),
+        _count("long_polls_per_port", 16, "Waiting requests for each port. 0 is unlimited."),
+        _count("channel_connections_per_port", 256, "Channel connections for each port. 0 is unlimited."),
+        _count("udp_flows_per_port", 128, "UDP flows for each port. A new one replaces the idlest.", least=1),
+        _count(
+            "max_connections",
+            16384,
+            "Guest connections on the whole host, if the descriptor limit allows. Channels may use half.",
+            least=64,
+        ),
+        _count("proxy_threads", 1, "HAProxy's threads. Raise it for heavy channels.", least=1, most=64),
+        cfg.BoolOpt(
+            "report_liveness",
+            default=True,
+            help="On OVN, show as the metadata agent in `openstack network agent list`.",
+        ),
+        cfg.BoolOpt(
+            "monitor_all",
+            default=False,
+            help="On OVN, receive every port of the cloud, to spare the database server the conditions.",
+        ),
+        cfg.BoolOpt(
+            "manage_services",
+            default=True,
+            help="Start HAProxy and the responder. Turn off where they run as services of their own.",
+        ),
+        cfg.StrOpt("user", help="Runs HAProxy and the responder. `doorstep` if it exists, else `nobody`."),
+        cfg.StrOpt(
+            "metrics_listen",
+            default="127.0.0.1:9469",
+            help="HOST:PORT for Prometheus metrics. Empty turns them off.",
+        ),
+        cfg.StrOpt("access_log", help="A file that gets one line for each request and TCP connection."),
+        cfg.StrOpt(
+            "ovs_rundir",
+            help="Holds the bridges' OpenFlow sockets. If unset: $OVS_RUNDIR, the folder of "
+            "`ovsdb_connection`'s socket, or /var/run/openvswitch.",
+        ),
+    ],
+    "ovs": [
+        cfg.StrOpt("ovsdb_connection", help="The local OVSDB. If unset, `db.sock` in `ovs_rundir`."),
+    ],
+    "ovn": [
+        cfg.ListOpt(
+            "ovn_sb_connection",
+            default=[],
+            help="The Southbound database's servers. If unset, the local OVSDB's `ovn-remote`.",
+        ),
+        cfg.StrOpt("ovn_sb_private_key", help="Key for `ssl:` Southbound connections."),
+        cfg.StrOpt("ovn_sb_certificate", help="Certificate for `ssl:` Southbound connections."),
+        cfg.StrOpt("ovn_sb_ca_cert", help="CA file for `ssl:` Southbound connections."),
+        _count(
+            "ovsdb_probe_interval",
+            60000,
+            "Milliseconds of silence before the Southbound connection is probed. 0 never probes.",
+            most=86_400_000,
+        ),
+    ],
+    "metadata_haproxy": [
+        _seconds("timeout_connect", 30, "to connect to Nova. An attempt gets at most 2, and is repeated."),
+        _seconds("timeout_client", 32, "that a guest may leave an answer unread."),
+        _seconds("timeout_server", 32, "that Nova may take to answer."),
+        _seconds("timeout_http_request", 30, "that a guest may take to send a request."),
+        _seconds("timeout_http_keep_alive", 30, "that a guest's connection may stay idle."),
+    ],
+    "metadata_rate_limiting": [
+        cfg.BoolOpt("rate_limit_enabled", default=False, help="Also apply the two limits below to each port."),
+        _seconds("base_window_duration", 10, "in the base window."),
+        _count("base_query_rate_limit", 10, "Requests in the base window.", least=1),
+        _seconds("burst_window_duration", 10, "in the burst window."),
+        _count("burst_query_rate_limit", 10, "Requests in the burst window.", least=1),
+    ],
+}

@@ -1,0 +1,80 @@
+"""The options after validation, as plain values. `options.py` says what each means."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from doorstep.common.model.channels import Endpoint
+
+
+@dataclass(frozen=True, slots=True)
+class Nova:
+    endpoints: tuple[Endpoint, ...]
+    secret: str = field(repr=False)
+    tls: bool
+    insecure: bool
+    ca_file: Path | None
+    client_cert: Path | None
+    client_key: Path | None
+    server_name: str | None
+    concurrency: int
+    check_interval: int
+
+
+@dataclass(frozen=True, slots=True)
+class Timeouts:
+    connect: int
+    client: int
+    server: int
+    http_request: int
+    http_keep_alive: int
+
+
+@dataclass(frozen=True, slots=True)
+class Rate:
+    requests: int
+    seconds: int
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    # All apply at once. HAProxy can count three for one connection.
+    rates: tuple[Rate, ...]
+    connections: int
+    long_polls: int
+    channel_connections: int
+    udp_flows: int
+    host_connections: int
+
+
+@dataclass(frozen=True, slots=True)
+class Southbound:
+    remotes: tuple[str, ...]
+    private_key: Path | None
+    certificate: Path | None
+    ca_file: Path | None
+    probe_interval: int
+    monitor_all: bool
+    report_liveness: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    state_path: Path
+    debug: bool
+    driver: str | None
+    ovsdb: str
+    ovs_rundir: Path
+    southbound: Southbound
+    nova: Nova
+    timeouts: Timeouts
+    limits: Limits
+    metadata_dir: Path | None
+    channels_file: Path | None
+    secrets_dir: Path
+    trunk_links: bool
+    subports_inherit: bool
+    proxy_threads: int
+    manage_services: bool
+    user: str | None
+    metrics_listen: tuple[str, int] | None
+    access_log: Path | None

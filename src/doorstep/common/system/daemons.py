@@ -1,0 +1,175 @@
+"""Starts and stops HAProxy and the responder, which outlive the agent that started them."""
+
+import contextlib
+import logging
+import os
+import pwd
+import resource
+import select
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from doorstep.common.errors import HostError, InputError
+from doorstep.common.system import commands, state
+from doorstep.common.system.state import StateDirectory
+
+LOG = logging.getLogger(__name__)
+_MOST_DESCRIPTORS = 262144
+_MARK = "DOORSTEP_SERVICE"
+_MOST_RESTART_SECONDS = 5.0
+
+
+@dataclass(frozen=True, slots=True)
+class Program:
+    name: str
+    control_socket: str
+    # Run in the state folder.
+    command: Callable[[], list[str]]
+
+
+HAPROXY = Program(
+    "haproxy",
+    state.HAPROXY_SOCKET,
+    lambda: [
+        commands.find("haproxy"),
+        "-W",
+        "-S",
+        f"unix@{state.HAPROXY_SOCKET},mode,600",
+        "-f",
+        state.HAPROXY_CONFIG,
+    ],
+)
+RESPONDER = Program("responder", state.RESPONDER_SOCKET, lambda: [sys.executable, "-P", "-m", "doorstep.responder"])
+
+
+def unprivileged_user(name: str | None) -> pwd.struct_passwd:
+    for candidate in [name] if name else ["doorstep", "nobody"]:
+        with contextlib.suppress(KeyError):
+            if (user := pwd.getpwnam(candidate)).pw_uid == 0:
+                raise InputError(f"[doorstep] user: {candidate!r} is root")
+            return user
+    raise InputError(f"[doorstep] user: there is no account named {name or 'nobody'!r}")
+
+
+def descriptor_limit() -> int:
+    return min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], _MOST_DESCRIPTORS)
+
+
+class Mark:
+    """Tells a process that we started by its environment, where a lock cannot."""
+
+    def __init__(self, name: str, directory: StateDirectory) -> None:
+        self._value = f"{name} {directory.path}"
+
+    def environment(self) -> dict[str, str]:
+        return {**{key: value for key, value in os.environ.items() if key != "NOTIFY_SOCKET"}, _MARK: self._value}
+
+    def end_processes(self) -> None:
+        mark = os.fsencode(f"{_MARK}={self._value}")
+        for process in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError), open(os.pidfd_open(int(process.name)), "rb", buffering=0) as handle:
+                if mark in (process / "environ").read_bytes().split(b"\0"):
+                    signal.pidfd_send_signal(handle.fileno(), signal.SIGKILL)
+                    select.select([handle], [], [], 1)
+
+
+class Service:
+    """A program runs for as long as it holds its lock, which it inherits from whoever starts it."""
+
+    def __init__(self, program: Program, directory: StateDirectory) -> None:
+        self.program, self._directory = program, directory
+        self._child: subprocess.Popen[bytes] | None = None
+        self._mark = Mark(program.name, directory)
+        self._failed_starts = 0
+        self._started_at = 0.0
+        self.starts = 0
+
+    def is_running(self) -> bool:
+        if self._child:
+            self._child.poll()
+        return self._directory.is_running(self.program.name)
+
+    def confirm(self) -> None:
+        """It has answered, so its next death is not a failure to start."""
+        self._failed_starts = 0
+
+    def start(self) -> None:
+        """Does nothing if it is running. One that keeps failing is tried ever less often."""
+        if time.monotonic() < self._started_at + min(self._failed_starts**2 / 10, _MOST_RESTART_SECONDS):
+            return
+        lock = self._directory.lock(self.program.name)
+        if lock is None:
+            return
+        LOG.info("starting %s", self.program.name)
+        self._started_at = time.monotonic()
+        self._failed_starts += 1
+        self._end_strays()
+        try:
+            with open(self._open_log(), "wb") as log:
+                self._child = subprocess.Popen(
+                    self.program.command(),
+                    cwd=self._directory.path,
+                    env=self._mark.environment(),
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    pass_fds=[lock],
+                    start_new_session=True,
+                )
+            self.starts += 1
+        finally:
+            os.close(lock)
+
+    def become(self) -> None:
+        """Replace this process with the program, for a service manager that runs it on its own."""
+        os.set_inheritable(self._directory.claim(self.program.name), True)
+        self._end_strays()
+        os.chdir(self._directory.path)
+        command = self.program.command()
+        os.execve(command[0], command, self._mark.environment())
+
+    def last_words(self) -> str:
+        log = self._directory.read(f"{self.program.name}.log") or b""
+        return " ".join(log[-400:].decode(errors="replace").split())
+
+    def pid(self) -> int | None:
+        """None also when it runs in another container."""
+        try:
+            with self._directory.connect(self.program.control_socket, 1.0) as connection:
+                credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        except OSError:
+            return None
+        return int(struct.unpack("iII", credentials)[0]) or None
+
+    def stop(self) -> None:
+        deadline = time.monotonic() + 5
+        signalled = None
+        while self.is_running():
+            if time.monotonic() > deadline:
+                raise HostError(f"{self.program.name} does not stop; if it runs as its own service, stop that")
+            if (pid := self.pid()) and pid != signalled:
+                signalled = pid
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGTERM)
+            time.sleep(0.01)
+
+    def _end_strays(self) -> None:
+        """End a copy whose lock was deleted or moved with the state folder. It would serve stale tables."""
+        self._mark.end_processes()
+
+    def _open_log(self) -> int:
+        path = self._directory.path / f"{self.program.name}.log"
+        try:
+            with contextlib.suppress(FileNotFoundError):
+                path.replace(f"{path}.old")
+            return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        except OSError:
+            # A full disk must not keep a service down.
+            return os.open(os.devnull, os.O_WRONLY)

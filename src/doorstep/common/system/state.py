@@ -1,0 +1,142 @@
+"""The folder below state_path. Only root can enter it.
+
+Nothing in it is needed to start: the agent can rebuild all of it but the last good channels file.
+"""
+
+import contextlib
+import fcntl
+import os
+import socket
+import stat
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from doorstep.common.errors import HostError
+
+AGENT_SOCKET = "agent.sock"
+HAPROXY_CONFIG = "haproxy.cfg"
+HAPROXY_SOCKET = "haproxy.sock"
+HAPROXY_SCRIPT = "haproxy.lua"
+GUESTS_MAP = "guests.map"
+GRANTS_MAP = "grants.map"
+CERTIFICATES = "certificates"
+RESPONDER_SOCKET = "responder.sock"
+RESPONDER_TABLE = "responder.v1.jsonl"
+LAST_GOOD_CHANNELS = "channels.v1.toml"
+RESOLVED_NAMES = "names.v1.json"
+EARLIER_LIVENESS = "liveness.v1.json"
+
+# HAProxy's root directory, with the sockets between it and the responder.
+JAIL = "jail"
+DOCUMENTS_SOCKET = "documents.sock"
+HOLD_SOCKET = "hold.sock"
+LOG_SOCKET = "log.sock"
+NOVA_SOCKET = "nova.sock"
+PAUSE_SOCKET = "pause.sock"
+
+
+class StateDirectory:
+    def __init__(self, state_path: Path) -> None:
+        self.path = state_path / "doorstep"
+
+    def create(self) -> None:
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        found = self.path.lstat()
+        if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid():
+            raise HostError(f"{self.path} must be a folder that belongs to root")
+        self.path.chmod(0o700)
+        (self.path / CERTIFICATES).mkdir(mode=0o700, exist_ok=True)
+        (self.path / JAIL).mkdir(exist_ok=True)
+        (self.path / JAIL).chmod(0o711)
+
+    def read(self, name: str) -> bytes | None:
+        try:
+            return (self.path / name).read_bytes()
+        except FileNotFoundError:
+            return None
+
+    def write(self, name: str, data: bytes, durable: bool = False) -> None:
+        """Readers see the old content or the new, even when the disk is full."""
+        draft = self.path / f"{name}.new"
+        try:
+            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+                file.write(data)
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            draft.replace(self.path / name)
+        except OSError as error:
+            draft.unlink(missing_ok=True)
+            raise HostError(f"cannot write {self.path / name}: {error.strerror}") from None
+
+    def append(self, name: str, data: bytes) -> bool:
+        """All of it or none. False if the file is gone or the disk is full."""
+        try:
+            with open(os.open(self.path / name, os.O_WRONLY | os.O_APPEND), "ab", buffering=0) as file:
+                size = os.fstat(file.fileno()).st_size
+                if file.write(data) == len(data):
+                    return True
+                file.truncate(size)
+        except OSError:
+            pass
+        return False
+
+    def lock(self, process: str, mode: int = fcntl.LOCK_EX) -> int | None:
+        """A descriptor that holds the process's lock, or None if it is running.
+
+        Unlike a process ID, a lock cannot go stale, and it shows across containers.
+        """
+        descriptor = os.open(self.path / f"{process}.lock", os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(descriptor)
+            return None
+        return descriptor
+
+    def claim(self, process: str) -> int:
+        """As `lock`, but sits out another process's `is_running`, and raises if the lock stays held."""
+        deadline = time.monotonic() + 0.5
+        while (descriptor := self.lock(process)) is None:
+            if time.monotonic() > deadline:
+                raise HostError(f"another {process} is already running with {self.path}")
+            time.sleep(0.01)
+        return descriptor
+
+    def is_running(self, process: str) -> bool:
+        descriptor = self.lock(process, fcntl.LOCK_SH)
+        if descriptor is not None:
+            os.close(descriptor)
+        return descriptor is None
+
+    @contextlib.contextmanager
+    def _short(self, name: str) -> Iterator[str]:
+        # A socket's path holds 107 bytes, which state_path alone may exceed.
+        folder = os.open(self.path, os.O_PATH | os.O_DIRECTORY)
+        try:
+            yield f"/proc/self/fd/{folder}/{name}"
+        finally:
+            os.close(folder)
+
+    def connect(self, name: str, timeout: float) -> socket.socket:
+        connection = socket.socket(socket.AF_UNIX)
+        try:
+            connection.settimeout(timeout)
+            with self._short(name) as path:
+                connection.connect(path)
+        except OSError:
+            connection.close()
+            raise
+        return connection
+
+    def listen(self, name: str, owner: int = 0, kind: int = socket.SOCK_STREAM) -> socket.socket:
+        listener = socket.socket(socket.AF_UNIX, kind)
+        (self.path / name).unlink(missing_ok=True)
+        with self._short(name) as path:
+            listener.bind(path)
+        (self.path / name).chmod(0o600)
+        os.chown(self.path / name, owner, -1)
+        if kind == socket.SOCK_STREAM:
+            listener.listen(4096)
+        return listener
