@@ -37,6 +37,8 @@ _MOST_UPDATE_BYTES = 2**30
 # HAProxy has already bounded the request.
 _MOST_HEADER_BYTES = 65536
 _SET_NO_NEW_PRIVILEGES = 38
+# From Python 3.13 a server looks up its socket's path, which here went through a descriptor that is now closed.
+_KEEP_SOCKET: Json = {"cleanup_socket": False} if sys.version_info >= (3, 13) else {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,8 +125,10 @@ async def _serve(known: Table, opened: _Opened) -> None:
     for listener, handler in ((opened.documents, routes.answer), (opened.hold, nova.hold)):
         limits: Json = {"max_line_size": _MOST_HEADER_BYTES, "max_field_size": _MOST_HEADER_BYTES}
         server = web.Server(handler, handler_cancellation=True, access_log=None, auto_decompress=False, **limits)
-        servers.append(await loop.create_unix_server(server, sock=listener, backlog=4096))
-    servers.append(await asyncio.start_unix_server(take_updates, sock=opened.control, limit=_MOST_UPDATE_BYTES))
+        servers.append(await loop.create_unix_server(server, sock=listener, backlog=4096, **_KEEP_SOCKET))
+    servers.append(
+        await asyncio.start_unix_server(take_updates, sock=opened.control, limit=_MOST_UPDATE_BYTES, **_KEEP_SOCKET)
+    )
     if opened.log_file is not None:
         loop.add_reader(opened.log.fileno(), _copy_log, opened.log, opened.log_file)
     await stopping.wait()
