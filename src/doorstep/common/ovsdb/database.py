@@ -65,7 +65,9 @@ class _Idl(ovs.db.idl.Idl):  # type: ignore[misc]
     touched: set[tuple[str, uuid.UUID]]
 
     def notify(self, event: str, row: Any, updates: Any = None) -> None:
-        self.touched.add((row._table.name, row.uuid))
+        # Some releases of the library, from 3.3.0 to 3.5.1, also report the rows of the _Server database.
+        if self.tables.get(row._table.name) is row._table:
+            self.touched.add((row._table.name, row.uuid))
 
 
 class _Request:

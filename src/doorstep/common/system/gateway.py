@@ -38,7 +38,7 @@ class Gateway:
     def __init__(self, state_path: Path) -> None:
         self._prefix = f"doorstep-{hashlib.sha256(bytes(state_path)).hexdigest()[:6]}-"
         self.namespace = min(filter(_is_namespace, self._names()), default="")
-        self.ipv6 = Path("/proc/sys/net/ipv6").exists()
+        self.ipv6 = links.has_ipv6()
         self._configured = False
         self._routes: Mapping[str, int] | None = None
         self._mtu = USUAL_MTU

@@ -31,8 +31,14 @@ def exists(name: str) -> bool:
         return False
 
 
+def has_ipv6() -> bool:
+    """Return False on a kernel that was built without IPv6, or booted with ipv6.disable=1."""
+    return Path("/proc/sys/net/ipv6").exists()
+
+
 def raise_lines(name: str, mtu: int) -> list[str]:
-    return [f"link set {name} mtu {mtu} arp off addrgenmode none", f"link set {name} up"]
+    no_link_local = " addrgenmode none" if has_ipv6() else ""
+    return [f"link set {name} mtu {mtu} arp off{no_link_local}", f"link set {name} up"]
 
 
 def deafen(name: str) -> None:
