@@ -8,12 +8,13 @@ import re
 
 import pytest
 
-from doorstep.guest import tool
+from doorstep.guest.join import single_file
 from lab.site import Lab
 from lab.vm.machine import Machine
 
 PARENT_MAC, SECOND_MAC = "fa:16:3e:00:00:01", "fa:16:3e:00:00:02"
 DOCUMENT = "/srv/doorstep/v1/trunks"
+TOOL = "/srv/doorstep-guest.py"
 URL = "http://127.0.0.1:8080"
 FRESH_NICS = f"""
 ip -o link show type veth | sed 's/^[0-9]*: \\([^@]*\\)@.*/link del dev \\1/' | ip -force -batch - 2>/dev/null
@@ -46,7 +47,7 @@ def trunk(*subports, port_id="parent", mac=PARENT_MAC):
 @pytest.fixture(scope="module")
 def booted():
     with Lab() as lab:
-        machine = Machine(lab, files={DOCUMENT: "{}"})
+        machine = Machine(lab, files={DOCUMENT: "{}", TOOL: single_file()})
         server = "busybox httpd -p 127.0.0.1:8080 -h /srv"
         machine.run("sh", "-ec", f"ip link set lo up; ip netns add cloud; modprobe 8021q; {server} >/dev/null 2>&1")
         yield machine
@@ -63,7 +64,7 @@ def serve(vm, *trunks):
 
 
 def apply(vm, *options, status=0):
-    done = vm.run("/usr/bin/python3", "-IS", tool.__file__, "apply", "--url", URL, *options, check=False)
+    done = vm.run("/usr/bin/python3", "-IS", TOOL, "apply", "--url", URL, *options, check=False)
     assert done.returncode == status, done.stdout + done.stderr
     return done.stdout + done.stderr
 
@@ -152,7 +153,7 @@ def test_watch_changes_nothing_on_a_bad_answer_and_recovers(vm):
 
     serve(vm, trunk(subport(100)))
     start = '/usr/bin/python3 -IS "$0" watch --url "$1" >/run/watch.log 2>&1 & echo $!'
-    pid = vm.run("sh", "-c", start, tool.__file__, URL).stdout.strip()
+    pid = vm.run("sh", "-c", start, TOOL, URL).stdout.strip()
     try:
         has_said("address add 10.1.100.5/24")
         before = vm.vlans()

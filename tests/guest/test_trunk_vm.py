@@ -8,7 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from doorstep.guest import tool
+from doorstep.guest.documents import METADATA_IPV4
+from doorstep.guest.install import INSTALLED_TOOL, UNIT
+from doorstep.guest.join import single_file
+from doorstep.guest.reconcile import STATE_FILE
 from lab.vm import cloud_image
 from lab.vm.machine import Machine
 
@@ -67,7 +70,7 @@ def wait_for_ping(vm, interface, address):
 
 def vital_routes(vm):
     routes = json.loads(vm.run("ip", "-json", "route", "show", "table", "all").stdout)
-    return [route for route in routes if route["dst"] in ("default", tool.METADATA_IPV4)]
+    return [route for route in routes if route["dst"] in ("default", METADATA_IPV4)]
 
 
 def follow_a_subport(cloud, tenant, vlan, while_it_exists=lambda name: None):
@@ -105,22 +108,30 @@ def test_cloud_init_boots_from_doorstep_and_raises_the_vlan(cloud, tenant):
 
 def test_the_snippet_installs_the_tool_and_a_second_install_disturbs_nothing(tenant):
     vm = tenant.vm
-    assert vm.run("cat", tool.INSTALLED_TOOL).stdout == Path(tool.__file__).read_text()
-    vm.wait_until(lambda: vm.succeeds("systemctl", "is-active", tool.UNIT), "the unit to start")
-    assert vm.succeeds("systemctl", "is-enabled", tool.UNIT)
-    process = vm.run("systemctl", "show", "--property=MainPID", tool.UNIT).stdout
-    vm.run(tool.INSTALLED_TOOL, "install")
-    vm.run(tool.INSTALLED_TOOL, "apply")
-    assert vm.run(tool.INSTALLED_TOOL, "apply").stdout == "Nothing to change.\n"
-    assert vm.run("systemctl", "show", "--property=MainPID", tool.UNIT).stdout == process
-    assert tenant.boot_subport["id"] in vm.run(tool.INSTALLED_TOOL, "show").stdout
+    assert vm.run("cat", INSTALLED_TOOL).stdout == single_file()
+    vm.wait_until(lambda: vm.succeeds("systemctl", "is-active", UNIT), "the unit to start")
+    assert vm.succeeds("systemctl", "is-enabled", UNIT)
+    process = vm.run("systemctl", "show", "--property=MainPID", UNIT).stdout
+    vm.run(INSTALLED_TOOL, "install")
+    vm.run(INSTALLED_TOOL, "apply")
+    assert vm.run(INSTALLED_TOOL, "apply").stdout == "Nothing to change.\n"
+    assert vm.run("systemctl", "show", "--property=MainPID", UNIT).stdout == process
+    assert tenant.boot_subport["id"] in vm.run(INSTALLED_TOOL, "show").stdout
+
+
+def test_the_packaged_command_installs_the_same_single_file(tenant):
+    vm = tenant.vm
+    vm.run("rm", INSTALLED_TOOL)
+    vm.run(Path(sys.executable).with_name("doorstep-guest"), "install")
+    assert vm.run("cat", INSTALLED_TOOL).stdout == single_file()
+    assert tenant.boot_subport["id"] in vm.run("/usr/bin/python3", "-IS", INSTALLED_TOOL, "show").stdout
 
 
 def test_the_tool_repairs_the_mac_of_cloud_inits_vlan(tenant):
     vm, name = tenant.vm, f"{tenant.nic}.{BOOT_VLAN}"
     # As cloud-init 24.2 to 25.1 leave it.
     vm.ip(f"link set {name} address {vm.run('cat', f'/sys/class/net/{tenant.nic}/address').stdout.strip()}")
-    vm.run(tool.INSTALLED_TOOL, "apply")
+    vm.run(INSTALLED_TOOL, "apply")
     assert vm.vlans()[name].mac == tenant.boot_subport["mac_address"]
     wait_for_ping(vm, name, tenant.boot_peer)
 
@@ -149,13 +160,13 @@ def test_a_subport_comes_and_goes_beside_systemd_networkd(cloud, tenant):
 
 def test_dhcp_from_ovn_brings_an_address_and_no_route(cloud, tenant):
     def was_leased(name):
-        assert name in json.loads(tenant.vm.run("cat", tool.STATE_FILE).stdout)["leases"]
+        assert name in json.loads(tenant.vm.run("cat", STATE_FILE).stdout)["leases"]
 
-    tenant.vm.run(tool.INSTALLED_TOOL, "install", "--addresses", "dhcp")
+    tenant.vm.run(INSTALLED_TOOL, "install", "--addresses", "dhcp")
     try:
         follow_a_subport(cloud, tenant, 300, was_leased)
     finally:
-        tenant.vm.run(tool.INSTALLED_TOOL, "install")
+        tenant.vm.run(INSTALLED_TOOL, "install")
 
 
 def test_a_subport_comes_and_goes_beside_networkmanager(cloud, tenant):
@@ -176,14 +187,16 @@ def test_a_subport_comes_and_goes_beside_networkmanager(cloud, tenant):
     follow_a_subport(cloud, tenant, 400, is_left_alone)
 
 
-def test_the_tool_finds_the_service_on_an_ipv6_only_network(cloud):
+def test_the_tool_finds_the_service_on_an_ipv6_only_network(cloud, tmp_path):
     parent = cloud.port(cloud.tenant.network("fd00:6::/64"))
     trunk, subport = cloud.trunk(parent), cloud.port(cloud.tenant.network("fd00:7::/64"))
     cloud.add_subport(trunk, subport, 7)
     guest = cloud.server(parent).guest
+    program = tmp_path / "doorstep-guest.py"
+    program.write_text(single_file())
 
     def ask(*words):
-        return guest.run(sys.executable, "-IS", tool.__file__, *words).stdout
+        return guest.run(sys.executable, "-IS", program, *words).stdout
 
     assert f"address add {cloud.tenant.cidrs(subport)[0]} dev eth0.7" in ask("apply", "--dry-run")
     assert ask("channels") == "No channels are open to this instance.\n"

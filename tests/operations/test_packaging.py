@@ -12,6 +12,7 @@ import pytest
 from doorstep import __version__
 from doorstep.common.config.loader import ConfigSource
 from doorstep.common.system import netns
+from doorstep.guest.join import single_file
 from lab import agent
 from lab.deployment import Deployment
 from lab.system import run, wait_until
@@ -126,6 +127,6 @@ def test_an_installed_copy_serves_without_the_checkout(lab, monkeypatch, origin)
     assert (venv / "share/doorstep/systemd/doorstep-agent.service").exists()
     site = Deployment(lab, "ovs")
     port = site.boot()
-    assert port.guest.request("/doorstep/v1/guest").body == (ROOT / "src/doorstep/guest/tool.py").read_bytes()
+    assert port.guest.request("/doorstep/v1/guest").body == single_file().encode()
     for words in (["check"], ["status"], ["trace", port.id], ["cleanup"]):
         site.doorstep.command(*words, check=True)

@@ -5,6 +5,7 @@ import contextlib
 import http.server
 import json
 import socket
+import subprocess
 import sys
 import threading
 from pathlib import Path
@@ -13,7 +14,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from doorstep.guest import tool
+from doorstep.guest import dhcp, interfaces, join, networkd, plan, service, tool
+from doorstep.guest.documents import parse_trunks
+from doorstep.guest.system import Failure
 
 MAC = "fa:16:3e:00:00:01"
 SUBPORT = {
@@ -34,7 +37,7 @@ def document(*subports):
 
 
 def link(name, kind="", **changes):
-    blank = tool.Link(2, name, kind, MAC, None, 1500, True, None, None, None, None, [])
+    blank = interfaces.Interface(2, name, kind, MAC, None, 1500, True, None, None, None, None, [])
     return blank._replace(**changes)
 
 
@@ -62,7 +65,7 @@ def serving(*answers):
 
 
 def test_the_file_needs_only_python_36_and_its_standard_library():
-    source = Path(tool.__file__).read_text()
+    source = join.single_file()
     nodes = list(ast.walk(ast.parse(source, feature_version=(3, 6))))
     imported = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     imported |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
@@ -71,6 +74,32 @@ def test_the_file_needs_only_python_36_and_its_standard_library():
         "dataclasses",
     }
     assert source.isascii()
+
+
+def test_the_joined_file_holds_every_module_and_runs_alone(tmp_path):
+    assert {path.stem for path in Path(tool.__file__).parent.glob("*.py")} == {"__init__", *join.MODULES.split()}
+    program = tmp_path / "doorstep-guest"
+    program.write_text(join.single_file())
+    # This finds a name that the joining lost, even on a path that no test takes.
+    subprocess.run([sys.executable, "-m", "ruff", "check", "--isolated", "--select=F", program], check=True)
+    with serving((200, CHANNELS)) as url:
+        assert b"licence" in subprocess.check_output([sys.executable, "-IS", program, "channels", "--url", url])
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        ("def run(): pass", "def run(): pass", "a and b both define run"),
+        ("class Lease: pass", "Lease: int = 1", "a and b both define Lease"),
+        ("OFFER, ACK = 2, 5", "ACK = 5", "a and b both define ACK"),
+        ("from typing import (\n    Any,\n    Set,\n)", "Set = set", "the imports and b both define Set"),
+    ],
+)
+def test_two_modules_may_not_define_one_name(first, second, message):
+    sources = {"a": f'"""A."""\n{first}\n', "b": f'"""B."""\n{second}\n'}
+    assert all(join.join_modules({name: source}) for name, source in sources.items())
+    with pytest.raises(Failure, match=message):
+        join.join_modules(sources)
 
 
 def test_channels_retries_ignores_proxies_and_prints_no_control_codes(capsys, monkeypatch):
@@ -83,7 +112,7 @@ def test_channels_retries_ignores_proxies_and_prints_no_control_codes(capsys, mo
 
 def test_show(capsys, monkeypatch):
     links = [link("eth0"), link("eth0.100", "vlan", parent="eth0", vlan=100)]
-    monkeypatch.setattr(tool, "read_links", lambda: links)
+    monkeypatch.setattr(tool, "read_interfaces", lambda: links)
     with serving((200, document(SUBPORT))) as url:
         assert tool.main(["show", "--url", url]) == 0
         row = capsys.readouterr().out.splitlines()[2]
@@ -131,7 +160,7 @@ def test_links_are_read_from_old_and_new_iproute2():
         f"5: b@ens3: {head.format('')}\\    vlan protocol 802.1Q id 8 <REORDER_HDR> \\    alias a master b",
         f"6: c@ens3: {head.format('')}\\    vlan protocol 802.1ad id 9 <REORDER_HDR>",
     ]
-    links = tool.parse_links("\n".join(lines), "4: a    inet 10.0.0.5/24 brd 10.0.0.255 scope global a\n")
+    links = interfaces.parse_interfaces("\n".join(lines), "4: a    inet 10.0.0.5/24 brd 10.0.0.255 scope global a\n")
     assert [(x.name, x.kind, x.master, x.parent, x.vlan, x.made_for, x.cidrs) for x in links] == [
         ("ens3", "", None, None, None, None, []),
         ("ens4", "", "br0", None, None, None, []),
@@ -145,14 +174,14 @@ def test_the_service_is_never_sought_in_a_container_or_on_a_vlan():
     local = ["fe80::1/64"]
     links = [link("eth0", master="br0"), link("br0", "bridge", cidrs=local)]
     links += [link("cali1", "veth", cidrs=local), link("eth0.5", "vlan", vlan=5, cidrs=local)]
-    assert [route.link and route.link.name for route in tool.metadata_routes(links)] == [None, "br0"]
+    assert [x.interface and x.interface.name for x in service.metadata_endpoints(links)] == [None, "br0"]
 
 
 def test_a_subport_without_its_vlan_id_removes_nothing():
     links = [link("eth0"), link("eth0.100", "vlan", parent="eth0", vlan=100, made_for="parent")]
-    placement = tool.place(tool.parse_trunks(document(SUBPORT | {"segmentation_id": None})), links, {})
+    placement = plan.place(parse_trunks(document(SUBPORT | {"segmentation_id": None})), links, {})
     assert placement == ([], [], ["subport sub skipped: it has no VLAN ID"])
-    assert tool.place(tool.parse_trunks(document()), links, {}).unwanted == links[1:]
+    assert plan.place(parse_trunks(document()), links, {}).unwanted == links[1:]
 
 
 @pytest.mark.parametrize(
@@ -170,7 +199,7 @@ def test_a_subport_without_its_vlan_id_removes_nothing():
     ],
 )
 def test_networkd_is_reloaded_only_for_a_file_that_might_take_the_vlan(match, expected):
-    assert tool.might_match_vlan(f"[Match]\n{match}\n\n[Link]\nName=*\n", ["ens3.100"]) is expected
+    assert networkd.might_match_vlan(f"[Match]\n{match}\n\n[Link]\nName=*\n", ["ens3.100"]) is expected
 
 
 @quick
@@ -178,7 +207,7 @@ def test_networkd_is_reloaded_only_for_a_file_that_might_take_the_vlan(match, ex
 def test_names_fit_and_avoid_those_in_use(parent, vlan):
     taken = set()
     for _ in range(3):
-        name = tool.vlan_name(parent, vlan, taken)
+        name = plan.vlan_name(parent, vlan, taken)
         assert len(name) <= 15 and name.endswith(f".{vlan}") and name not in taken
         taken.add(name)
 
@@ -186,7 +215,7 @@ def test_names_fit_and_avoid_those_in_use(parent, vlan):
 @quick
 @given(st.binary(max_size=40))
 def test_any_dhcp_options_can_be_read(options):
-    request = tool.dhcp_packet(bytes(6), b"abcd", {})
-    assert tool.parse_dhcp_reply(request, b"abcd") == (b"", {})
-    address, parsed = tool.parse_dhcp_reply(request[:28] + b"\x02" + request[29:268] + options, b"abcd")
+    request = dhcp.dhcp_packet(bytes(6), b"abcd", {})
+    assert dhcp.parse_dhcp_reply(request, b"abcd") == (b"", {})
+    address, parsed = dhcp.parse_dhcp_reply(request[:28] + b"\x02" + request[29:268] + options, b"abcd")
     assert address == bytes(4) and all(value in options for value in parsed.values())

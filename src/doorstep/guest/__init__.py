@@ -1,1 +1,1 @@
-"""What runs inside guests."""
+"""The `doorstep-guest` command. Every module must run on Python 3.6 with the standard library alone."""

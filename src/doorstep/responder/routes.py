@@ -5,12 +5,12 @@ import json
 import re
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 from aiohttp import web
 
 from doorstep.common.contracts import table
 from doorstep.common.contracts.table import GUEST_HEADER, HOLD_SECONDS, MAX_WAIT_SECONDS, Json
+from doorstep.guest.join import single_file
 from doorstep.responder.answers import gave_up, plain
 from doorstep.responder.metadata import Metadata
 from doorstep.responder.places import Places
@@ -27,7 +27,7 @@ _Tagged = tuple[bytes, str]
 class Routes:
     def __init__(self, known: Table, metadata: Metadata) -> None:
         self._table, self._metadata = known, metadata
-        self._tool = (Path(__file__).parent.parent / "guest" / "tool.py").read_bytes()
+        self._tool = single_file().encode()
         self.places = Places(known)
         # By machine, since a trunk's document can be a megabyte, and many may be waiting for it.
         self._rendered: dict[str, tuple[Json, _Tagged]] = {}

@@ -1,0 +1,136 @@
+"""This client finds the metadata service and fetches its documents."""
+
+import http.client
+import json
+import os
+import random
+import socket
+import time
+from typing import Callable, Iterator, List, NamedTuple, Optional, Sequence, Tuple, TypeVar
+
+from doorstep.guest.documents import METADATA_IPV4, METADATA_IPV6, Unavailable
+from doorstep.guest.interfaces import Interface, nics, read_interfaces
+from doorstep.guest.system import printable
+
+TRUNKS_PATH = "/doorstep/v1/trunks"
+CHANNELS_PATH = "/doorstep/v1/channels"
+CONNECT_SECONDS = 3
+# The service holds a request for up to 10 s while it is not ready.
+ANSWER_SECONDS = 15
+MAX_BACKOFF_SECONDS = 30
+MAX_ANSWER_BYTES = 32 << 20
+T = TypeVar("T")
+
+
+class Endpoint(NamedTuple):
+    """An endpoint is an address of the service, and the interface and source address to ask it from."""
+
+    host: str
+    port: int = 80
+    interface: Optional[Interface] = None
+    source: Optional[str] = None
+
+    def __str__(self) -> str:
+        where = f" on {self.interface.name}" if self.interface else ""
+        return self.host + where + (f" from {self.source}" if self.source else "")
+
+
+def metadata_endpoints(interfaces: Sequence[Interface]) -> List[Endpoint]:
+    by_name = {each.name: each for each in interfaces}
+    uplinks = [by_name.get(nic.master or "", nic) for nic in nics(interfaces) if nic.up]
+    endpoints = [Endpoint(METADATA_IPV4)]
+    endpoints += [Endpoint(METADATA_IPV6, interface=each) for each in uplinks if any(":" in c for c in each.cidrs)]
+    for interface in uplinks:
+        if any("." in cidr for cidr in interface.cidrs):
+            endpoints.append(Endpoint(METADATA_IPV4, interface=interface))
+        # Port security drops a link-local source that is not derived from the MAC.
+        sources = [cidr.split("/")[0] for cidr in interface.cidrs if ":" in cidr and not cidr.startswith("fe80:")]
+        endpoints += [Endpoint(METADATA_IPV6, interface=interface, source=source) for source in sources[:2]]
+    return endpoints
+
+
+def connect(endpoint: Endpoint) -> socket.socket:
+    if endpoint.interface is None:
+        return socket.create_connection((endpoint.host, endpoint.port), CONNECT_SECONDS)
+    is_ipv6 = ":" in endpoint.host
+    connection = socket.socket(socket.AF_INET6 if is_ipv6 else socket.AF_INET)
+    try:
+        connection.settimeout(CONNECT_SECONDS)
+        if endpoint.source:
+            connection.bind((endpoint.source, 0))
+        if is_ipv6:
+            connection.connect((endpoint.host, endpoint.port, 0, endpoint.interface.ifindex))
+        else:
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, os.fsencode(endpoint.interface.name))
+            connection.connect((endpoint.host, endpoint.port))
+    except OSError:
+        connection.close()
+        raise
+    return connection
+
+
+class Service:
+    """The client opens its own sockets, so proxy variables and redirects have no effect."""
+
+    def __init__(self, chosen: Optional[Endpoint]) -> None:
+        self._chosen = chosen
+        self._last_good = ""
+
+    def get(self, path: str, held_seconds: int = 0) -> Tuple[object, str]:
+        """Return the document at `path` and its ETag, from the first endpoint that answers."""
+        interfaces = [] if self._chosen else read_interfaces()
+        endpoints = [self._chosen] if self._chosen else metadata_endpoints(interfaces)
+        on_vlans = {cidr.split("/")[0] for interface in interfaces if interface.vlan for cidr in interface.cidrs}
+        reasons = []
+        for endpoint in sorted(endpoints, key=lambda endpoint: str(endpoint) != self._last_good):
+            try:
+                with connect(endpoint) as connection:
+                    # A subport is told of no trunks, which would read as "remove them all".
+                    if path.startswith(TRUNKS_PATH) and connection.getsockname()[0] in on_vlans:
+                        raise Unavailable("its route leads through a VLAN")
+                    connection.settimeout(held_seconds + ANSWER_SECONDS)
+                    answer = self._exchange(connection, endpoint, path)
+            except (OSError, http.client.HTTPException, Unavailable) as error:
+                reasons.append(f"{endpoint}: {printable(getattr(error, 'strerror', None) or error)[:200]}")
+            else:
+                self._last_good = str(endpoint)
+                return answer
+        raise Unavailable(f"no usable answer from the metadata service ({'; '.join(reasons)})")
+
+    @staticmethod
+    def _exchange(connection: socket.socket, endpoint: Endpoint, path: str) -> Tuple[object, str]:
+        client = http.client.HTTPConnection(endpoint.host, endpoint.port)
+        client.sock = connection
+        client.request("GET", path, headers={"User-Agent": "doorstep-guest"})
+        with client.getresponse() as response:
+            if response.status != 200:
+                hint = "; does this cloud run Doorstep?" if response.status == 404 else ""
+                raise Unavailable(f"HTTP {response.status}{hint}")
+            body = response.read(MAX_ANSWER_BYTES)
+            etag = response.getheader("ETag", "")
+        try:
+            return json.loads(body.decode()), etag
+        except (ValueError, RecursionError):
+            raise Unavailable("the answer is not complete JSON") from None
+
+
+def backoff() -> Iterator[float]:
+    """Yield growing pauses, with jitter so that a host's guests do not all return at once."""
+    pause = 0.5
+    while True:
+        yield pause * random.uniform(0.75, 1.0)
+        pause = min(pause * 2, MAX_BACKOFF_SECONDS)
+
+
+def fetch(url: Optional[Endpoint], timeout: int, path: str, parse: Callable[[object], T]) -> Tuple[object, T]:
+    service, pauses = Service(url), backoff()
+    deadline = time.monotonic() + timeout
+    while True:
+        try:
+            document, _ = service.get(path)
+            return document, parse(document)
+        except Unavailable:
+            pause = next(pauses)
+            if time.monotonic() + pause > deadline:
+                raise
+            time.sleep(pause)
