@@ -6,8 +6,8 @@ import time
 
 from benchmarks import tools
 from benchmarks.tools import InstantUpstream, Table, ms, seconds_until
-from doorstep.agent.host.responder import counters
 from doorstep.common.errors import HostError
+from doorstep.common.system.responder_control import counters
 from lab.deployment import Deployment
 from lab.faults import FAULTS
 from lab.guest import METADATA

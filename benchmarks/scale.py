@@ -7,7 +7,7 @@ import time
 
 from benchmarks import tools
 from benchmarks.tools import Client, InstantUpstream, Plugger, Table, first_answers, interface_of, ms, prepare, say
-from doorstep.agent.host.responder import counters
+from doorstep.common.system.responder_control import counters
 from lab.clouds.base import Network, Port
 from lab.clouds.ovs import facts_of
 from lab.deployment import Deployment
@@ -147,7 +147,7 @@ def _trunk(subports, waiters):
                 connection = nics[index % len(nics)].guest.connect()
                 connection.sendall(f"GET {TRUNKS}?wait_for_change=true HTTP/1.0\r\n\r\n".encode())
                 waiting.register(connection, selectors.EVENT_READ)
-            wait_until(lambda: counters(site.state)["waiting"] == waiters, "the waiters")
+            wait_until(lambda: counters(site.state).waiting == waiters, "the waiters")
             site.cloud.ovn.nbctl("--wait=hv", "sync")
             tools.settle(tools.machine_cpu, 3)
             memory = pss_mib(site.pids())

@@ -9,8 +9,8 @@ import time
 
 from benchmarks.scale import populate, restart_seconds
 from benchmarks.tools import Client, InstantUpstream, Plugger, Table, ms, say
-from doorstep.agent.sources.ovn.bindings import COLUMNS
 from doorstep.common.ovsdb.database import as_map
+from doorstep.common.ovsdb.southbound import COLUMNS
 from lab.clouds.base import PROJECT, new_id, new_mac
 from lab.deployment import Deployment
 from lab.site import Lab

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from doorstep.agent import liveness
+from doorstep.common.contracts import liveness
 from doorstep.common.system import netns
 from lab.agent import SECRET, write_ini
 from lab.cutover import StockHost, Watch
@@ -108,7 +108,7 @@ def test_cleanup_returns_the_host_to_how_it_was(lab, driver):
     site = Deployment(lab, driver, start=False)
     port = site.cloud.boot(site.cloud.network())
     if driver == "ovn":
-        rival = f'external_ids:"{liveness.RIVAL_KEYS[0]}"=earlier'
+        rival = f'external_ids:"{liveness.OVN_AGENT_KEYS[0]}"=earlier'
         site.cloud.ovn.sbctl("set", "Chassis_Private", site.host.chassis, rival)
     site.host.vsctl("set", "Open_vSwitch", ".", "external_ids:settled=1")
     before = footprint(site)

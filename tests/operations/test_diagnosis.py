@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from doorstep.agent.plan.identity import signature
+from doorstep.common.contracts.identity import signature
 from doorstep.common.contracts.records import STEERING_COOKIE
 from lab.agent import SECRET
 from lab.backends import Echo

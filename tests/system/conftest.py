@@ -24,6 +24,7 @@ def site(shared_site):
     yield shared_site
     logs = shared_site.logs()
     assert "Traceback" not in logs
+    assert "is imported without root" not in logs
     assert not re.search(r"\[WARNING\].* config :", logs)
     assert shared_site.doorstep.agent.running
 

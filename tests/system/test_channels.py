@@ -9,8 +9,8 @@ import struct
 import pytest
 
 from doorstep.agent.host import connections
-from doorstep.agent.host.responder import counters
 from doorstep.common.model.addresses import slot_v4
+from doorstep.common.system.responder_control import counters
 from lab.backends import Echo
 from lab.host import DATAPATH
 from lab.system import inside, ip, wait_until
@@ -181,7 +181,7 @@ def test_a_ports_connections_and_flows_are_capped_and_metadata_goes_on(site):
     site.set_channels(**pair(echo, networks=["*"], idle_timeout=2))
 
     def flows():
-        return sum(channel["flows"] for channel in counters(site.state)["udp"].values())
+        return sum(channel.flows for channel in counters(site.state).udp.values())
 
     held = [greedy.guest.connect(53, family) for family in (4, 6) * 4]
     assert all(map(echoes, held))

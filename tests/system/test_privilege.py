@@ -2,13 +2,15 @@
 
 import pwd
 import random
+import select
 import socket
 from pathlib import Path
 
 import pytest
 
+from doorstep.common.system.responder_control import counters
 from lab.agent import SECRET
-from lab.system import inside, ip, run
+from lab.system import inside, ip, run, wait_until
 from lab.traffic import META_DATA
 from tests.system.support import reaches, who
 
@@ -72,7 +74,9 @@ def test_mangled_requests_harm_nothing(site):
     port = site.boot()
     site.cloud.add_subport(port, site.cloud.network(), 3)
     before, chance = site.pids(), random.Random(3)
-    seeds = [META_DATA, "/doorstep/v1/trunks?wait_for_change=true&last_etag=x&timeout_sec=0", "/doorstep/v1/channels"]
+    etag = port.guest.request("/doorstep/v1/trunks").headers["ETag"].strip('"')
+    long_poll = f"/doorstep/v1/trunks?wait_for_change=true&last_etag={etag}&timeout_sec=0.01"
+    seeds, waiting = [META_DATA, long_poll, "/doorstep/v1/channels"], 0
     pieces = ["%", "%00", "%ff", "..", "//", "?", "&", "=", "\xff", "#", "http://x/", "*", "[", ";", "9" * 400, "\\"]
     for _ in range(400):
         target = chance.choice(seeds)
@@ -81,9 +85,13 @@ def test_mangled_requests_harm_nothing(site):
             target = target[:at] + chance.choice(pieces) + target[at:]
         method = chance.choice(["GET", "GET", "HEAD", "POST", "DELETE"])
         with port.guest.connect() as connection:
-            connection.sendall(
-                f"{method} {target.replace('=true', '=false')} HTTP/1.1\r\nHost: x\r\n\r\n".encode("latin-1")
-            )
+            connection.sendall(f"{method} {target} HTTP/1.1\r\nHost: x\r\n\r\n".encode("latin-1"))
+            # A long poll whose time limit was mangled away waits, and counts as one that does.
+            if "wait_for_change=true" in target and not select.select([connection], [], [], 0.3)[0]:
+                wait_until(lambda: select.select([connection], [], [], 0)[0] or counters(site.state).waiting, target)
+                waiting += 1
+                continue
             assert int(connection.recv(100).split()[1]) in (200, 400, 404, 405), (method, target)
+    assert waiting
     assert site.pids() == before
     assert who(port.guest) == port.instance_id

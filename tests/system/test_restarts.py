@@ -53,7 +53,7 @@ def test_an_upgrade_replaces_the_responder_and_the_configuration_and_fails_no_re
     shutil.copytree(source, newer / "doorstep")
     for name, old, new in [
         ("__init__.py", '__version__ = "', '__version__ = "9'),
-        ("plan/haproxy/config.py", "4096", "4097"),
+        ("agent/plan/haproxy/config.py", "4096", "4097"),
     ]:
         (newer / "doorstep" / name).write_text((newer / "doorstep" / name).read_text().replace(old, new))
     with Poller(port.guest, port.instance_id) as poller:
@@ -178,11 +178,14 @@ def test_a_kill_at_any_step_of_a_reconcile_ends_in_a_correct_host(lab, driver):
             wait_until(lambda dying=dying, port=current: not dying.running or site.is_ready(port), "the agent")
             answer = current.guest.answer_or_none(timeout=0.05)
             assert answer is None or current.instance_id in answer.text
+            # Silence is allowed only to the newcomer.
+            assert who(stays.guest) == stays.instance_id
             if dying.running:
                 break
     assert step > 10
     assert (poller.failures, poller.wrong) == ([], [])
     site.wait_served(current)
+    assert who(current.guest) == current.instance_id
     survived = site.flows(), site.host.vsctl("list-ports", "br-doorstep"), sorted(site.state.read("guests.map").split())
     assert len(survived[2]) == 2 * 6
     dying.stop()

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from doorstep.agent.host.responder import counters
+from doorstep.common.system.responder_control import counters
 from lab.system import kill, wait_until
 from lab.traffic import META_DATA
 
@@ -29,7 +29,7 @@ def with_subport(site, parent, vlan=100, **details):
 
 
 def wait_for_waiters(site, count):
-    wait_until(lambda: counters(site.state)["waiting"] == count, f"{count} waiting requests")
+    wait_until(lambda: counters(site.state).waiting == count, f"{count} waiting requests")
 
 
 @pytest.mark.core

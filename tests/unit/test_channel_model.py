@@ -35,8 +35,8 @@ def test_a_file_is_read():
     licence, monitoring = parse_channels_file(FILE.encode())
     assert licence.backends == tuple(Endpoint(host, 1688) for host in ("192.0.2.7", "2001:db8::7", "kms.example"))
     assert [backend.is_name for backend in licence.backends] == [False, False, True]
-    assert licence.is_open_to(NETWORK, "p") and not licence.is_open_to("other", "p")
-    assert monitoring.is_open_to("other", "p")
+    assert (licence.networks, licence.projects) == ({NETWORK}, set())
+    assert monitoring.networks == {"*"}
     assert monitoring.headers == (("X-Scope-OrgID", (Part("text", "org-"), Part("placeholder", "project_id"))),)
 
 
@@ -54,7 +54,7 @@ def test_a_file_as_people_save_it_reads_the_same(saved):
 
 
 def test_a_channel_is_closed_by_default():
-    assert not parse_channel("a", HTTP).is_open_to(NETWORK, "p")
+    assert parse_channel("a", HTTP).networks == parse_channel("a", HTTP).projects == set()
 
 
 @pytest.mark.parametrize(

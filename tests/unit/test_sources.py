@@ -1,154 +1,138 @@
-"""The sources work out only what a change can reach, and must end as if they had read everything afresh."""
+"""What the two drivers make of their databases' rows."""
 
-from dataclasses import replace
-from types import SimpleNamespace
-
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
+from msgspec.structs import replace
 
-from doorstep.agent.sources.ovn.bindings import Binding, Localport
-from doorstep.agent.sources.ovn.ports import Joiner, Knowledge
-from doorstep.agent.sources.ovs import OvsSource
-from doorstep.common.changes import Distinct, changed_keys, patched
+from doorstep.agent.cache import PortCache
+from doorstep.agent.snapshot import Port
+from doorstep.agent.sources.ovn.bindings import read_row
+from doorstep.agent.sources.ovn.ports import Knowledge, join
+from doorstep.agent.sources.ovs import read_snapshot
 from doorstep.common.contracts import records
+from doorstep.common.contracts.devices import BridgePort, MetadataPort
 from doorstep.common.model.switch import OWNER_KEY, Interface, Switch
-from doorstep.common.ovsdb.local import LocalDatabase
+from doorstep.common.ovsdb.local import read_switch
+from tests.unit.support import INSTANCES
 
-NAMES, LOCALPORTS, DATAPATHS = ("a", "b", "c", "d", "e"), ("meta1", "meta2"), (1, 2)
-MACS = [f"fa:16:3e:00:00:0{number}" for number in range(6)]
-INSTANCE = "0" * 8 + "-0000" * 3 + "-" + "0" * 12
-names, datapaths, chassis = st.sampled_from(NAMES), st.sampled_from(DATAPATHS), st.sampled_from([None, 1, 1, 2])
-macs = st.sampled_from(MACS)
+HERE, THERE = 1, 2
+MAC, META_MAC = "fa:16:3e:00:00:01", "fa:16:3e:00:01:00"
 
 
-class Southbound(RuleBasedStateMachine):
-    def __init__(self):
-        super().__init__()
-        self.known, self.joiner = Knowledge(1), Joiner()
-        for number, name in enumerate(NAMES):
-            self.binding_changes(name, 1, 1, None, None, MACS[number], MACS[number])
-            self.interface_is_plugged(name)
-        self.localport_changes("meta1", 1)
-        self.all_rows_are_confirmed()
-
-    def put(self, field, key, value):
-        entries = {**getattr(self.known, field), key: value}
-        self.known = replace(self.known, **{field: {key: value for key, value in entries.items() if value}})
-
-    @rule(name=names, datapath=datapaths, at=chassis, to=chassis, parent=st.none() | names, mac=macs, pair=macs)
-    def binding_changes(self, name, datapath, at, to, parent, mac, pair):
-        place = datapath, at, frozenset(filter(None, [to])), parent, 5, INSTANCE, frozenset([mac, pair])
-        self.put("bindings", name, Binding(name, name == "e", *place, None, name, "p", "n", mac))
-
-    @rule(name=st.sampled_from(LOCALPORTS), datapath=datapaths)
-    def localport_changes(self, name, datapath):
-        self.put("localports", name, Localport(name, datapath, "ovnmeta-n", "fa:16:3e:00:01:00", None, (), ()))
-
-    @rule(name=st.sampled_from(NAMES + LOCALPORTS))
-    def interface_is_plugged(self, name):
-        self.put("interfaces", name, Interface(f"tap{name}", "br-int", 1, {}, 0, {}))
-
-    @rule(field=st.sampled_from(["bindings", "localports", "interfaces"]), name=st.sampled_from(NAMES + LOCALPORTS))
-    def something_goes(self, field, name):
-        self.put(field, name, None)
-
-    @rule(own=chassis)
-    def the_chassis_changes(self, own):
-        self.known = replace(self.known, chassis=own)
-
-    @rule(received=st.frozensets(names), searched=st.frozensets(datapaths))
-    def some_rows_are_confirmed(self, received, searched):
-        self.known = replace(self.known, received=dict.fromkeys(received, 1), searched=dict.fromkeys(searched, 1))
-        self.joiner.follow(self.known)
-
-    @rule()
-    def all_rows_are_confirmed(self):
-        self.some_rows_are_confirmed(frozenset(NAMES + LOCALPORTS), frozenset(DATAPATHS))
-        fresh, seasoned = Joiner(), self.joiner
-        fresh.follow(self.known)
-        assert (seasoned.ports, seasoned.datapaths) == (fresh.ports, fresh.datapaths)
-        assert seasoned.awaited() == fresh.awaited()
+def row(name, mac=MAC, address="10.0.0.5", device_id=INSTANCES[0], **columns):
+    ids = {"project_id": "p", "network_name": "neutron-n", "cidrs": f"{address}/24", "device_id": device_id}
+    usual = {"logical_port": name, "type": "", "datapath": 1, "chassis": HERE, "parent_port": None, "tag": None}
+    external_ids = {f"neutron:{key}": value for key, value in ids.items()}
+    return read_row(usual | {"mac": (f"{mac} {address}",), "external_ids": external_ids} | columns)
 
 
-class LocalSwitch(RuleBasedStateMachine):
-    """Rows 1 to 4 are each a port with one interface, on one of two bridges."""
-
-    def __init__(self):
-        super().__init__()
-        self.rows = {"Open_vSwitch": {1: {"external_ids": {}}}, "Bridge": {}, "Port": {}, "Interface": {}}
-        self.touched, self.homes = set(), {}
-        self.seasoned = self.reader(lambda: self.touched)
-
-    def reader(self, changes):
-        local = LocalDatabase("unix:/nowhere")
-        local.database = SimpleNamespace(rows=self.rows, take_changes=changes)
-        return local
-
-    def write(self, table, key, row):
-        if self.rows[table].get(key) != row:
-            self.touched.add((table, key))
-            self.rows[table] = {key: row for key, row in {**self.rows[table], key: row}.items() if row}
-
-    @rule(key=st.integers(1, 4), name=names, home=st.sampled_from([None, 1, 2]), ours=st.booleans(), facts=names)
-    def port_changes(self, key, name, home, ours, facts):
-        if name in [row["name"] for other, row in self.rows["Interface"].items() if other != key]:
-            return
-        self.homes[key] = home
-        ids = {OWNER_KEY: "1"} if ours else {}
-        interface = {"name": name, "ofport": key, "external_ids": ids, "mtu": None, "link_state": "up"}
-        self.write("Interface", key, home and interface)
-        self.write("Port", key, home and {"interfaces": (key,), "external_ids": {"facts": facts}})
-        for bridge in (1, 2):
-            ports = tuple(key for key, home in self.homes.items() if home == bridge)
-            self.write(
-                "Bridge", bridge, {"name": f"br{bridge}", "ports": ports, "datapath_type": "", "fail_mode": None}
-            )
-
-    @invariant()
-    def it_reads_as_afresh(self):
-        if self.touched:
-            fresh = self.reader(lambda: {(table, key) for table, rows in self.rows.items() for key in rows})
-            assert self.seasoned.switch() == fresh.switch()
-            assert len(fresh.switch().interfaces | fresh.switch().own_interfaces) == len(self.rows["Interface"])
-            self.touched = set()
+def tap(name, **fields):
+    return Interface(f"tap-{name}", "br-int", 1, 0, 0, **{"iface_id": name, "vm_id": INSTANCES[0]} | fields)
 
 
-TestSouthbound, TestLocalSwitch = Southbound.TestCase, LocalSwitch.TestCase
-TestSouthbound.settings = settings(max_examples=150, stateful_step_count=50)
-TestLocalSwitch.settings = settings(max_examples=40, stateful_step_count=20)
+LOCALPORT = row("meta", META_MAC, "10.0.0.2", "ovnmeta-n", type="localport")
 
 
-maybe_names = st.none() | names
+def joined(*bindings, plugged=("a",), localports=(LOCALPORT,), cache=None, **arrived):
+    known = Knowledge(HERE, {name: tap(name) for name in plugged}, bindings, localports, **arrived)
+    return join(known, cache or PortCache())
 
 
-@given(st.lists(st.tuples(names, maybe_names, maybe_names, st.sampled_from([None, INSTANCE, "other"]), st.booleans())))
-def test_the_ovs_source_reads_as_afresh(edits):
-    seasoned, interfaces = OvsSource(), {}
-    for name, iface_id, port_id, vm_id, is_present in edits:
-        ids = {key: value for key, value in (("iface-id", iface_id), ("vm-id", vm_id)) if value}
-        facts = records.PortFacts(port_id or "x", "p", "n", MACS[0], ("10.0.0.5/24",), INSTANCE)
-        port_ids = {records.FACTS_KEY: records.encode_facts(facts)} if port_id else {}
-        interface = Interface(name, "br-int", 1, ids, 0, port_ids)
-        interfaces = patched(interfaces, [name], {name: interface} if is_present else {})
-        switch = Switch({}, {}, interfaces, {})
-        assert seasoned.snapshot(switch) == OvsSource().snapshot(switch)
+def test_a_plugged_port_is_joined_with_its_networks_metadata_port():
+    port = joined(row("a")).ports["a"]
+    assert (port.instance_id, port.vouched, port.interface) == (INSTANCES[0], True, "tap-a")
+    assert (port.ingress, port.addresses, port.next_hops) == (
+        MetadataPort("meta", META_MAC),
+        ("10.0.0.5",),
+        ("10.0.0.2",),
+    )
 
 
-@given(st.lists(st.tuples(st.sets(names), st.dictionaries(names, st.integers(0, 3))), max_size=14), st.data())
-def test_remembered_patches_give_what_a_whole_comparison_does(patches, data):
-    versions, distinct = [{}], Distinct(lambda value: [value])
-    for stale, fresh in patches:
-        versions.append(patched(data.draw(st.sampled_from(versions[-2:][::-1])), stale, fresh))
-        assert distinct.follow(versions[-1]) == set(versions[-1].values())
-    for before in versions:
-        for after in versions:
-            assert changed_keys(before, after) == {key for key in NAMES if before.get(key) != after.get(key)}
+def test_a_port_is_skipped_with_the_reason():
+    assert "no metadata port" in joined(row("a"), localports=()).ports["a"].reason
+    assert "another chassis" in joined(row("a", chassis=THERE)).ports["a"].reason
+    assert "no VM port" in joined().ports["a"].reason
+    assert "is not the VM on its interface" in joined(row("a", device_id=INSTANCES[1])).ports["a"].reason
 
 
-def test_a_change_is_found_by_identity_and_what_is_equal_is_kept():
-    base = {"same": [1], "equal": [2], "gone": [3]}
-    assert changed_keys(base, {"same": base["same"], "equal": [2], "new": [4]}) == {"equal", "gone", "new"}
-    assert patched(base, ["equal"], {"equal": [2]}) is base
-    result = patched(base, ["equal", "gone"], {"equal": [2], "new": [4]})
-    assert changed_keys(base, result) == {"gone", "new"}
+def test_a_port_that_is_arriving_or_has_no_chassis_for_a_moment_is_served():
+    for binding in (row("a", chassis=THERE, additional_chassis=(HERE,)), row("a", chassis=None)):
+        assert isinstance(joined(binding).ports["a"], Port)
+
+
+def test_a_port_that_is_bound_but_not_plugged_has_its_network_attached():
+    result = joined(row("a", chassis=None, requested_chassis=HERE), row("b", chassis=THERE, datapath=2), plugged=())
+    assert (result.ports, result.awaited) == ({}, {MetadataPort("meta", META_MAC)})
+    assert (result.names, result.datapaths) == ({"a"}, {1})
+
+
+def test_a_new_parent_waits_for_its_subports_networks_and_a_served_one_does_not():
+    rows = row("a"), row("sub", "fa:16:3e:00:00:02", parent_port="a", tag=7, datapath=2)
+    assert joined(*rows, received={"a"}, searched={1}).ports["a"].waiting
+    assert joined(*rows, received={"a"}, searched={1}, served={"a"}).ports["a"].trunk is None
+    [subport] = joined(*rows, received={"a"}, searched={1, 2}).ports["a"].trunk.subports
+    assert (subport.port_id, subport.vlan, subport.cidrs) == ("sub", 7, ("10.0.0.5/24",))
+
+
+names = st.sampled_from("abc")
+bindings = st.builds(
+    row,
+    names,
+    st.sampled_from([MAC, "fa:16:3e:00:00:02"]),
+    chassis=st.sampled_from([None, HERE, THERE]),
+    parent_port=st.none() | names,
+    tag=st.integers(1, 2),
+)
+
+
+@given(st.lists(st.tuples(st.lists(bindings, unique_by=lambda each: each.name), st.sets(names)), max_size=6))
+def test_neither_the_cache_nor_the_order_of_rows_changes_which_ports_are_served(history):
+    def served(result):
+        return {name: each for name, each in result.ports.items() if isinstance(each, Port)}
+
+    cache = PortCache()
+    for rows, plugged in history:
+        assert served(joined(*rows, plugged=plugged, cache=cache)) == served(joined(*rows[::-1], plugged=plugged))
+
+
+def with_facts(name, port_id="a", **fields):
+    facts = records.PortFacts(port_id, "p", "n", MAC, ("10.0.0.5/24",), INSTANCES[0])
+    return replace(tap(name), iface_id="a", facts=records.encode_facts(facts), **fields)
+
+
+def ovs_ports(*interfaces):
+    return read_snapshot(Switch({}, {}, {each.name: each for each in interfaces}, {}), PortCache()).ports
+
+
+def test_a_trunks_parent_is_vouched_for_by_the_tap_on_the_trunks_bridge():
+    assert not ovs_ports(with_facts("patch", vm_id=None))["a"].vouched
+    port = ovs_ports(with_facts("patch", vm_id=None), tap("a"))["a"]
+    assert (port.vouched, port.ingress) == (True, BridgePort("br-int", 1))
+
+
+def test_facts_on_two_interfaces_are_served_only_if_one_is_dead():
+    assert "on both tap-x and tap-y" in ovs_ports(with_facts("y"), with_facts("x"))["a"].reason
+    assert ovs_ports(with_facts("x", ofport=-1), with_facts("y"))["a"].interface == "tap-y"
+
+
+def test_stale_or_broken_facts_are_skipped_and_fenced():
+    for interface in (with_facts("x", "earlier"), replace(with_facts("x"), facts="{")):
+        skipped = ovs_ports(interface)["a"]
+        assert (skipped.bridge_port, skipped.waiting) == (BridgePort("br-int", 1), False)
+
+
+def test_the_switch_is_read_with_doorsteps_own_interfaces_apart():
+    def interface(name, **ids):
+        return {"name": name, "ofport": 3, "external_ids": ids, "mtu": 0, "link_state": "down"}
+
+    switch = read_switch(
+        {
+            "Open_vSwitch": {1: {"external_ids": {}}},
+            "Bridge": {2: {"name": "br", "ports": (3,), "datapath_type": "", "fail_mode": None}},
+            "Port": {3: {"interfaces": (4, 5), "external_ids": {records.FACTS_KEY: "facts"}}},
+            "Interface": {4: interface("tap", **{"vm-id": "vm"}), 5: interface("ours", **{OWNER_KEY: "1"})},
+        }
+    )
+    theirs = Interface("tap", "br", 3, 4, 3, vm_id="vm", vm_key="vm-id", facts="facts", link_down=True)
+    assert (switch.interfaces, list(switch.own_interfaces)) == ({"tap": theirs}, ["ours"])
+    assert switch.bridges["br"].datapath_type == "system"

@@ -2,10 +2,12 @@ import copy
 import ipaddress
 import json
 
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from doorstep.common.contracts.table import TrunkEntry
 from doorstep.responder.trunk_documents import add_trunk_details, add_vlan_links, wants_links
 
 PARENT_MAC = "fa:16:3e:00:00:01"
@@ -27,7 +29,7 @@ def subport(vlan=100, **changes):
 
 def trunk(*subports, port_id="parent", mac=PARENT_MAC):
     details = {"trunk_id": None, "sub_ports": list(subports)}
-    return {"mac_address": mac, "port_id": port_id, "trunk_details": details}
+    return msgspec.convert({"mac_address": mac, "port_id": port_id, "trunk_details": details}, TrunkEntry)
 
 
 def network_data(*links):
@@ -41,14 +43,18 @@ def merged(trunks, *links):
 def test_details_join_meta_and_the_rest_is_as_nova_sent_it():
     nova = {"uuid": "u", "meta": {"role": "caf\u00e9"}, "random_seed": "AA==", "devices": []}
     document = json.loads(add_trunk_details(json.dumps(nova).encode(), [trunk(subport())]))
-    assert json.loads(document["meta"].pop(f"trunk_details::{PARENT_MAC}")) == trunk(subport())
+    assert json.loads(document["meta"].pop(f"trunk_details::{PARENT_MAC}")) == {
+        "mac_address": PARENT_MAC,
+        "port_id": "parent",
+        "trunk_details": {"trunk_id": None, "sub_ports": [subport()]},
+    }
     assert list(document.items()) == list(nova.items())
 
 
 @pytest.mark.parametrize("nova", [{}, {"meta": {f"trunk_details::{PARENT_MAC}": "the tenant's own"}}])
 def test_details_are_the_hosts_whatever_meta_held(nova):
     document = json.loads(add_trunk_details(json.dumps(nova).encode(), [trunk()]))
-    assert document["meta"] == {f"trunk_details::{PARENT_MAC}": json.dumps(trunk())}
+    assert document["meta"] == {f"trunk_details::{PARENT_MAC}": json.dumps(msgspec.to_builtins(trunk()))}
 
 
 def test_parents_with_one_mac_both_appear():
@@ -105,9 +111,7 @@ def test_mtu_follows_nova_and_never_exceeds_the_parents(parent, own, expected):
     assert merged([trunk(subport(mtu=own))], NIC | {"mtu": parent})["links"][1].get("mtu") == expected
 
 
-@pytest.mark.parametrize(
-    "unusable", [{"mac_address": None}, {"segmentation_id": None}, {"segmentation_type": "inherit"}]
-)
+@pytest.mark.parametrize("unusable", [{"mac_address": None}, {"segmentation_id": 0}, {"segmentation_type": "inherit"}])
 def test_an_incomplete_subport_is_left_out_and_the_others_stay(unusable):
     links = merged([trunk(subport(5, **unusable), subport(6))])["links"]
     assert [link["id"] for link in links] == ["tap1", "tap1.6"]
@@ -149,7 +153,7 @@ def test_a_wrong_shape_is_refused():
 
 subports = st.builds(
     subport,
-    st.none() | st.integers(1, 6),
+    st.integers(0, 6),
     mac_address=st.sampled_from([None, PARENT_MAC, "fa:16:3e:00:00:02"]),
     network_id=st.sampled_from([None, "net1"]),
     cidrs=st.none() | st.lists(st.builds("{}/{}".format, st.ip_addresses(), st.integers(8, 32)), max_size=3),

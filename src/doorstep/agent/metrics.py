@@ -1,68 +1,96 @@
-"""Prometheus metrics, gathered at each scrape. No label names a guest, a port or a network."""
+"""Prometheus metrics, most of them gathered at each scrape. No label names a guest, a port or a network."""
 
 import contextlib
-import itertools
-import socket
+import logging
+import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from http.server import BaseHTTPRequestHandler
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
-from prometheus_client import generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+import prometheus_client
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 
 from doorstep import __version__
 from doorstep.agent import report
-from doorstep.agent.timings import Histogram
-from doorstep.common.contracts.table import Json
+from doorstep.agent.reconciler import Outcome
+from doorstep.common.contracts.report import ChannelReport, Status
 from doorstep.common.contracts.troubles import Trouble
 from doorstep.common.errors import HostError
 from doorstep.common.health import probe
 from doorstep.common.health.examination import Examination
 from doorstep.common.system.state import StateDirectory
 
-if TYPE_CHECKING:
-    from doorstep.agent.loop import Agent
-
+LOG = logging.getLogger(__name__)
+_BIND_AGAIN_SECONDS = 30.0
 # Each probe leaves a line in Nova's log, and every host sends them.
 _PROBE_SECONDS, _PROBE_AGAIN_SECONDS = 900.0, 10.0
 _STATUS_CLASSES = ("1xx", "2xx", "3xx", "4xx", "5xx", "other")
-# The values of the labels, then the sample's own.
+# Each sample has the values of its labels, and then its own.
 Samples = Iterable[Sequence[Any]]
 
 
-class Metrics:
-    def __init__(self, agent: "Agent") -> None:
-        self._agent = agent
+class Metrics(Collector):
+    def __init__(self, current: Callable[[], report.Progress]) -> None:
+        self.last_turn = time.monotonic()
+        self._current = current
         self._probed: tuple[str, float, Trouble | None] = "", 0.0, None
+        self._ready: set[str] = set()
+        self._pending_since: dict[str, float] = {}
+        prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._registry = prometheus_client.CollectorRegistry()
+        self._registry.register(self)
+        own: dict[str, Any] = {"namespace": "doorstep", "registry": self._registry}
+        self._time_to_ready = prometheus_client.Histogram(
+            "port_ready_seconds",
+            "From first seeing a port to serving it.",
+            buckets=(0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30),
+            **own,
+        )
+        self._reconcile_time = prometheus_client.Histogram(
+            "reconcile_seconds",
+            "Time taken by each reconcile.",
+            buckets=(0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10),
+            **own,
+        )
+        self._errors = prometheus_client.Counter(
+            "reconcile_errors", "Reconciles in which a step failed.", ["step"], **own
+        )
 
-    def answer(self, connection: socket.socket) -> None:
-        metrics = self
+    def serve(self, address: tuple[str, int], is_retry: bool = False) -> None:
+        """Guests matter more than metrics, so an address that cannot be used is only tried again later."""
+        try:
+            prometheus_client.start_http_server(address[1], address[0], self._registry)
+        except (OSError, UnicodeError) as error:
+            if not is_retry:
+                LOG.warning("no metrics until [doorstep] metrics_listen can be used: %s", error)
+            retry = threading.Timer(_BIND_AGAIN_SECONDS, self.serve, [address, True])
+            retry.daemon = True
+            retry.start()
 
-        class Handler(BaseHTTPRequestHandler):
-            def do_GET(self) -> None:
-                if self.path.partition("?")[0] != "/metrics":
-                    self.send_error(404, "See /metrics")
-                    return
-                body = generate_latest(metrics)
-                self.send_response(200)
-                self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
-                self.send_header("Content-Length", str(len(body)))
-                self.end_headers()
-                self.wfile.write(body)
-
-            def log_message(self, *_: Any) -> None:
-                pass
-
-        Handler(connection, ("", 0), None)  # type: ignore[arg-type]
+    def record(self, started: float, outcome: Outcome) -> None:
+        """Count a reconcile that began at `started`, by the monotonic clock."""
+        now = time.monotonic()
+        self._reconcile_time.observe(now - started)
+        for code in {trouble.code for trouble in outcome.troubles}:
+            self._errors.labels(code).inc()
+        if plan := outcome.plan:
+            ready = plan.ports.keys() - outcome.unready
+            for port_id in ready - self._ready:
+                self._time_to_ready.observe(now - self._pending_since.get(port_id, started))
+            pending = (*outcome.unready, *(port_id for port_id, each in plan.skipped.items() if each.waiting))
+            self._ready, self._pending_since = ready, {each: self._pending_since.get(each, started) for each in pending}
 
     def collect(self) -> Iterator[Metric]:
-        agent = self._agent
-        seen = Examination(agent.inputs.settings, lambda: report.describe(agent.progress), self._check_secret)
-        yield from _health(seen.report)
-        yield from self._loop()
+        progress = self._current()
+        seen = Examination(progress.settings, lambda: report.describe(self._current()), self._check_secret)
+        yield from _health(seen.status)
+        idle = time.monotonic() - self.last_turn
+        yield _gauge("loop_age_seconds", "Time since the agent's loop last turned.", [], [[idle]])
+        yield _counter("process_starts", "Times that the agent started a process.", ["process"], progress.starts)
+        yield _counter("proxy_reloads", "Times that the agent reloaded HAProxy.", [], [[progress.reloads]])
         yield from _traffic(seen)
-        yield from _backends(seen.report)
+        yield from _backends(seen.status)
         yield from _responder(seen)
 
     def _check_secret(self, directory: StateDirectory, secret: str) -> Trouble | None:
@@ -72,31 +100,20 @@ class Metrics:
             self._probed = secret, time.monotonic() + (_PROBE_AGAIN_SECONDS if trouble else _PROBE_SECONDS), trouble
         return trouble
 
-    def _loop(self) -> Iterator[Metric]:
-        timings, reconciler = self._agent.timings, self._agent.reconciler
-        yield _histogram("port_ready_seconds", "From first seeing a port to serving it.", timings.time_to_ready)
-        yield _histogram("reconcile_seconds", "Time taken by each reconcile.", timings.reconcile)
-        yield _counter("reconcile_errors", "Reconciles in which a step failed.", ["step"], dict(timings.errors).items())
-        idle = time.monotonic() - timings.last_turn
-        yield _gauge("loop_age_seconds", "Time since the agent's loop last turned.", [], [[idle]])
-        starts = [(each.program.name, each.starts) for each in (reconciler.proxy.service, reconciler.responder.service)]
-        yield _counter("process_starts", "Times that the agent started a process.", ["process"], starts)
-        yield _counter("proxy_reloads", "Times that the agent reloaded HAProxy.", [], [[reconciler.proxy.reloads]])
 
-
-def _health(found: Json) -> Iterator[Metric]:
-    yield _gauge("info", "The version and driver.", ["version", "driver"], [(__version__, found["driver"] or "", 1)])
-    yield _gauge("healthy", "1 when `doorstep status` would exit 0.", [], [[found["healthy"]]])
-    codes = sorted({each["code"] for each in found["troubles"]})
+def _health(status: Status) -> Iterator[Metric]:
+    yield _gauge("info", "The version and driver.", ["version", "driver"], [(__version__, status.driver or "", 1)])
+    yield _gauge("healthy", "1 when `doorstep status` would exit 0.", [], [[status.healthy]])
+    codes = sorted({each.code for each in status.troubles})
     yield _gauge("trouble", "1 for each kind of trouble that is present.", ["code"], [(code, 1) for code in codes])
-    states = ["ready" if port["ready"] else "pending" if "slots" in port else "skipped" for port in found["ports"]]
-    counts = [(name, states.count(name)) for name in ("ready", "pending", "skipped")]
+    ready, planned = sum(port.ready for port in status.ports), len(status.planned)
+    counts = [("ready", ready), ("pending", planned - ready), ("skipped", len(status.ports) - planned)]
     yield _gauge("ports", "Local ports, by state.", ["state"], counts)
-    yield _gauge("networks", "Networks with a local port.", [], [[len(found["networks"])]])
+    yield _gauge("networks", "Networks with a local port.", [], [[len(status.networks)]])
 
 
 def _traffic(seen: Examination) -> Iterator[Metric]:
-    names = {"metadata": ("metadata", "80")} | {each["listener"]: _labels(each) for each in seen.report["channels"]}
+    names = {"metadata": ("metadata", "80")} | {each.listener: _labels(each) for each in seen.status.channels}
     fronts = [(names[r["pxname"]], r) for r in seen.statistics if r["svname"] == "FRONTEND" and r["pxname"] in names]
     labels = ["channel", "port"]
     answers = [
@@ -110,7 +127,7 @@ def _traffic(seen: Examination) -> Iterator[Metric]:
     volumes = [(*n, way, r[key]) for n, r in fronts for way, key in (("from_guests", "bin"), ("to_guests", "bout"))]
     yield _counter("bytes", "Bytes carried over TCP.", [*labels, "direction"], volumes)
 
-    names["responder" if not seen.report["nova"] else "nova"] = names.pop("metadata")
+    names["nova" if seen.status.nova else "responder"] = names.pop("metadata")
     backs = [(names[r["pxname"]], r) for r in seen.statistics if r["svname"] == "BACKEND" and r["pxname"] in names]
     phases = (("queue", "qtime"), ("connect", "ctime"), ("response", "rtime"))
     times = [(*name, phase, int(row[key] or 0) / 1000) for name, row in backs for phase, key in phases]
@@ -121,12 +138,10 @@ def _traffic(seen: Examination) -> Iterator[Metric]:
         yield _counter("throttled_requests", "Metadata requests over a port's limit.", ["action"], throttled)
 
 
-def _backends(found: Json) -> Iterator[Metric]:
-    services = [(("metadata", "80"), found["nova"]), *((_labels(each), each["backends"]) for each in found["channels"])]
+def _backends(status: Status) -> Iterator[Metric]:
+    services = [(("metadata", "80"), status.nova), *((_labels(each), each.backends) for each in status.channels)]
     # Two names can have one address.
-    states = {
-        (*name, each["address"]): each["up"] for name, all_ in services for each in all_ if each.get("up") is not None
-    }
+    states = {(*name, each.address): each.up for name, backends in services for each in backends if each.up is not None}
     samples = [(*key, up) for key, up in states.items()]
     yield _gauge("backend_up", "1 for a backend that passes its checks.", ["channel", "port", "backend"], samples)
 
@@ -134,20 +149,24 @@ def _backends(found: Json) -> Iterator[Metric]:
 def _responder(seen: Examination) -> Iterator[Metric]:
     if not seen.counters:
         return
-    yield _gauge("long_polls", "Requests waiting for a change.", [], [[seen.counters["waiting"]]])
-    udp = seen.counters["udp"]
-    relays = [(_labels(each), udp[each["listener"]]) for each in seen.report["channels"] if each["listener"] in udp]
+    yield _gauge("long_polls", "Requests waiting for a change.", [], [[seen.counters.waiting]])
+    udp = seen.counters.udp
+    relays = [(_labels(each), udp[each.listener]) for each in seen.status.channels if each.listener in udp]
     labels = ["channel", "port"]
-    yield _gauge("udp_flows", "UDP flows now open.", labels, [(*name, each["flows"]) for name, each in relays])
-    fates = [(*name, fate, each[fate]) for name, each in relays for fate in ("to_backends", "to_guests", "refused")]
+    yield _gauge("udp_flows", "UDP flows now open.", labels, [(*name, each.flows) for name, each in relays])
+    fates = [
+        (*name, *fate)
+        for name, each in relays
+        for fate in (("to_backends", each.to_backends), ("to_guests", each.to_guests), ("refused", each.refused))
+    ]
     yield _counter("udp_datagrams", "UDP datagrams, by what became of them.", [*labels, "fate"], fates)
-    evicted = [(*name, each["evicted"]) for name, each in relays]
+    evicted = [(*name, each.evicted) for name, each in relays]
     yield _counter("udp_evictions", "UDP flows ended to keep a port within its limit.", labels, evicted)
 
 
-def _labels(channel: Json) -> tuple[str, str]:
-    """A name alone is not unique: the file and the API can both use it."""
-    return channel["name"], f"{channel['port']}{'/udp' if channel['protocol'] == 'udp' else ''}"
+def _labels(channel: ChannelReport) -> tuple[str, str]:
+    """A name alone is not unique, since the file and the API can both use it."""
+    return channel.name, f"{channel.port}{'/udp' if channel.protocol == 'udp' else ''}"
 
 
 def _gauge(name: str, meaning: str, labels: list[str], samples: Samples) -> Metric:
@@ -162,9 +181,3 @@ def _filled(family: GaugeMetricFamily | CounterMetricFamily, samples: Samples) -
     for *labels, value in samples:
         family.add_metric(labels, float(value or 0))
     return family
-
-
-def _histogram(name: str, meaning: str, histogram: Histogram) -> Metric:
-    bounds = [*(str(float(bound)) for bound in histogram.bounds), "+Inf"]
-    buckets = list(zip(bounds, itertools.accumulate(list(histogram.counts)), strict=True))
-    return HistogramMetricFamily(f"doorstep_{name}", meaning, buckets=buckets, sum_value=histogram.total)

@@ -1,26 +1,28 @@
-"""What the agent knows, for `status`, `trace` and the metrics. It holds no secret or signature."""
+"""Turns what the agent knows into its report, serves that, and saves it."""
 
 import contextlib
-import json
 import logging
 import os
 import socket
 import threading
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field
+
+from msgspec import Struct
 
 from doorstep import __version__
-from doorstep.agent.plan.channels import Listener
-from doorstep.agent.plan.guests import Guest
-from doorstep.agent.plan.wiring import Attachment
+from doorstep.agent.plan.host import Plan
+from doorstep.agent.plan.ports import PortPlan
 from doorstep.agent.reconciler import Outcome
-from doorstep.common.contracts.table import Json
+from doorstep.agent.snapshot import Listener
+from doorstep.common.config.settings import Settings
+from doorstep.common.contracts import paths
+from doorstep.common.contracts.devices import BridgePort, MetadataPort
+from doorstep.common.contracts.grants import is_granted
+from doorstep.common.contracts.report import Backend, ChannelReport, FlowSummary, PlannedPort, Report, SkippedPort
 from doorstep.common.contracts.troubles import Trouble
 from doorstep.common.errors import HostError
-from doorstep.common.health.agent_report import SAVED_REPORT
 from doorstep.common.model.addresses import slot_prefix
-from doorstep.common.model.ports import BridgePort, MetadataPort, Skipped
 from doorstep.common.system.state import StateDirectory
 
 LOG = logging.getLogger(__name__)
@@ -30,46 +32,44 @@ _QUIET_SECONDS, _MOST_UNSAVED_SECONDS = 1.0, 30.0
 _REST_SECONDS_PER_PORT = 0.03
 
 
-@dataclass(frozen=True, slots=True)
-class Progress:
-    """Replaced as a whole by the main loop, so other threads read it without a lock."""
+class Progress(Struct, frozen=True):
+    """The main loop replaces this as a whole, so other threads read it without a lock."""
 
+    settings: Settings
     driver: str | None = None
     namespace: str = ""
-    outcome: Outcome = field(default_factory=Outcome)
+    outcome: Outcome = Outcome()
     troubles: tuple[Trouble, ...] = ()
+    # The agent has started each daemon, and reloaded HAProxy, this often.
+    starts: tuple[tuple[str, int], ...] = ()
+    reloads: int = 0
 
 
-def describe(progress: Progress) -> Json:
-    plan = progress.outcome.plan
-    listeners = plan.listeners if plan else ()
-    guests = plan.guests.values() if plan else ()
-    vlans = {each.port_id: each.vlan for guest in guests if guest.port.trunk for each in guest.port.trunk.subports}
-    ports = [_served(guest, progress.outcome, listeners, vlans) for guest in guests]
-    ports += [_skipped(each) for each in plan.skipped.values()] if plan else []
-    return {
-        "version": __version__,
-        "pid": os.getpid(),
-        "driver": progress.driver,
-        "namespace": progress.namespace,
-        "has_plan": plan is not None,
-        "in_sync": progress.outcome.is_complete,
-        "troubles": [asdict(trouble) for trouble in progress.troubles],
-        "ports": sorted(ports, key=lambda port: str(port["port_id"])),
-        "channels": [_channel(listener) for listener in listeners],
-        "channels_file_sha256": plan.channels_digest if plan else None,
-    }
+def describe(progress: Progress) -> Report:
+    outcome, plan = progress.outcome, progress.outcome.plan
+    return Report(
+        version=__version__,
+        pid=os.getpid(),
+        driver=progress.driver,
+        namespace=progress.namespace,
+        has_plan=plan is not None,
+        in_sync=outcome.is_complete,
+        troubles=progress.troubles,
+        ports=_ports(plan, outcome) if plan else (),
+        channels=tuple(map(_channel, plan.services.listeners)) if plan else (),
+        channels_file_sha256=plan.services.channels_digest if plan else None,
+    )
 
 
 def serve(listener: socket.socket, current: Callable[[], Progress]) -> None:
-    """Whoever connects gets the report, from a thread, so that a busy loop still answers."""
+    """Give the report to whoever connects, from a thread, so that a busy loop still answers."""
 
     def answer_forever() -> None:
         while True:
             try:
                 with listener.accept()[0] as connection:
                     connection.settimeout(5)
-                    connection.sendall(json.dumps(describe(current())).encode())
+                    connection.sendall(describe(current()).encode())
             except OSError as error:
                 LOG.debug("a status client left: %s", error)
 
@@ -90,7 +90,7 @@ class Saver:
         now, outcome = time.monotonic(), progress.outcome
         if outcome is not self._outcome and (plan := outcome.plan):
             self._outcome = outcome
-            content = plan.guests, plan.skipped, plan.listeners, outcome.unready, progress.namespace
+            content = plan.ports, plan.skipped, plan.services.listeners, outcome.unready, progress.namespace
             if content != self._content:
                 self._changed_at, self._unsaved_since = now, self._unsaved_since or now
             self._content = content
@@ -98,65 +98,50 @@ class Saver:
             return
         is_due = now - self._changed_at >= _QUIET_SECONDS or now - self._unsaved_since >= _MOST_UNSAVED_SECONDS
         if at_once or (is_due and now >= self._resting_until):
-            self._unsaved_since, self._resting_until = None, now + _REST_SECONDS_PER_PORT * len(outcome.plan.guests)
+            self._unsaved_since, self._resting_until = None, now + _REST_SECONDS_PER_PORT * len(outcome.plan.ports)
             with contextlib.suppress(HostError):
-                self._directory.write(SAVED_REPORT, json.dumps(describe(progress)).encode())
+                self._directory.write(paths.SAVED_REPORT, describe(progress).encode())
 
 
-def _served(guest: Guest, outcome: Outcome, listeners: tuple[Listener, ...], vlans: Mapping[str, int]) -> Json:
-    port, way_in = guest.port, guest.port.way_in
+def _ports(plan: Plan, outcome: Outcome) -> tuple[PlannedPort | SkippedPort, ...]:
+    trunks = [each.port.trunk for each in plan.ports.values() if each.port.trunk]
+    vlans = {subport.port_id: subport.vlan for trunk in trunks for subport in trunk.subports}
+    ports: list[PlannedPort | SkippedPort] = [_planned(each, plan, outcome, vlans) for each in plan.ports.values()]
+    ports += [
+        SkippedPort(port_id=each.port_id, instance_id=each.instance_id, reason=each.reason, interface=each.interface)
+        for each in plan.skipped.values()
+    ]
+    return tuple(sorted(ports, key=lambda port: port.port_id))
+
+
+def _planned(planned: PortPlan, plan: Plan, outcome: Outcome, vlans: Mapping[str, int]) -> PlannedPort:
+    port, ingress, table = planned.port, planned.port.ingress, plan.table
     reason = None
     if port.port_id in outcome.unready:
         reason = next((each.message for each in outcome.troubles), "waiting for Open vSwitch to add its attachment")
-    elif isinstance(way_in, MetadataPort) and way_in.held_by:
-        reason = f"the stock agent's interface {way_in.held_by} holds the metadata port; run `doorstep takeover`"
-    return {
-        "port_id": port.port_id,
-        "instance_id": port.instance_id,
-        "ready": reason is None,
-        **({"reason": reason} if reason else {}),
-        "project_id": port.project_id,
-        "network_id": port.network_id,
-        "interface": port.interface,
-        "mac": port.mac,
-        "addresses": list(port.addresses),
-        "parent_port_id": port.parent_port_id,
-        "vlan": vlans.get(port.port_id),
-        "subports": len(port.trunk.subports) if port.trunk else 0,
-        "slots": {lease.address: slot_prefix(lease.slot, lease.address) for lease in guest.leases},
-        "attachment": _fields(guest.attachment),
-        "flows": {
-            "cookies": [f"{lease.cookie:#x}" for lease in guest.leases],
-            "count": len(guest.flows),
-            "steering": len(guest.steering),
-        },
-        "bridge_port" if isinstance(way_in, BridgePort) else "metadata_port": _fields(way_in),
-        "channels": [each.channel.name for each in listeners if each.is_open_to(port)],
-    }
+    elif isinstance(ingress, MetadataPort) and ingress.held_by:
+        reason = f"the stock agent's interface {ingress.held_by} holds the metadata port; run `doorstep takeover`"
+    cookies = tuple(f"{slot.cookie:#x}" for slot in planned.slots)
+    return PlannedPort(
+        **port.identity_fields(),
+        ready=reason is None,
+        reason=reason,
+        interface=port.interface,
+        mac=port.mac,
+        addresses=port.addresses,
+        parent_port_id=port.parent_port_id,
+        vlan=vlans.get(port.port_id),
+        subports=len(port.trunk.subports) if port.trunk else 0,
+        slots={slot.address: slot_prefix(slot.number, slot.address) for slot in planned.slots},
+        attachment=planned.attachment,
+        flows=FlowSummary(cookies, len(planned.flows), len(planned.steering)),
+        bridge_port=ingress if isinstance(ingress, BridgePort) else None,
+        metadata_port=ingress if isinstance(ingress, MetadataPort) else None,
+        channels=tuple(each.name for name, each in table.channels.items() if is_granted(table.grants, name, port)),
+    )
 
 
-def _fields(record: Attachment | BridgePort | MetadataPort) -> Json:
-    """As `asdict`, without its deep copies, which would be most of the report's cost."""
-    return {name: getattr(record, name) for name in record.__slots__}
-
-
-def _skipped(port: Skipped) -> Json:
-    return {
-        "port_id": port.port_id,
-        "instance_id": port.instance_id,
-        "ready": False,
-        "reason": port.reason,
-        "interface": port.interface,
-    }
-
-
-def _channel(listener: Listener) -> Json:
-    channel = listener.channel
-    return {
-        "name": channel.name,
-        "protocol": channel.protocol,
-        "port": channel.port,
-        "source": "api" if listener.from_api else "file",
-        "listener": listener.name,
-        "backends": [{"name": str(written), "address": str(address)} for written, address in listener.servers],
-    }
+def _channel(listener: Listener) -> ChannelReport:
+    channel, source = listener.channel, "api" if listener.from_api else "file"
+    backends = tuple(Backend(str(address), str(written)) for written, address in listener.servers)
+    return ChannelReport(channel.name, channel.protocol, channel.port, source, listener.name, backends)

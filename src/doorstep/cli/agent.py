@@ -12,7 +12,7 @@ from doorstep.common.config.loader import ConfigSource
 def run(source: ConfigSource, _: argparse.Namespace) -> int:
     agent = Agent(source)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("doorstep").setLevel(logging.DEBUG if agent.inputs.settings.debug else logging.INFO)
+    logging.getLogger("doorstep").setLevel(logging.DEBUG if agent.progress.settings.debug else logging.INFO)
     try:
         agent.run()
     except StateLostError as error:

@@ -4,6 +4,8 @@ import json
 import sys
 from collections.abc import Iterable, Sequence
 
+import msgspec
+
 
 def printable(value: object) -> str:
     text = str(value)
@@ -19,7 +21,7 @@ def warn(line: str) -> None:
 
 
 def show_json(document: object) -> None:
-    print(json.dumps(document, indent=2))
+    print(json.dumps(msgspec.to_builtins(document), indent=2))
 
 
 def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -3,12 +3,13 @@
 import argparse
 import contextlib
 import ipaddress
+from typing import Any
 
 from doorstep.cli import output
 from doorstep.common.config.loader import ConfigSource
 from doorstep.common.contracts import records
 from doorstep.common.contracts.records import FACTS_KEY, READY_KEY, PortFacts
-from doorstep.common.contracts.table import Json
+from doorstep.common.contracts.report import Report
 from doorstep.common.errors import HostError, InputError
 from doorstep.common.health import agent_report
 from doorstep.common.model import text
@@ -30,7 +31,7 @@ def add(source: ConfigSource, arguments: argparse.Namespace) -> int:
 
     def is_acknowledged() -> bool:
         now = (local.switch() or switch).interfaces.get(interface.name)
-        return now is not None and now.port_external_ids.get(READY_KEY) == records.receipt(encoded)
+        return now is not None and now.acknowledgement == records.acknowledgement(encoded)
 
     if not arguments.wait:
         return 0
@@ -40,10 +41,10 @@ def add(source: ConfigSource, arguments: argparse.Namespace) -> int:
         return 0
     with contextlib.suppress(HostError):
         local.database.block_until(is_acknowledged, arguments.wait)
-    # The receipt comes just before the report, and for a skipped port too.
-    report = agent_report.wait_for(directory, lambda each: _entry(each, interface.name).get("ready", False), 1)
+    # The acknowledgement comes just before the report, and for a skipped port too.
+    report = agent_report.wait_for(directory, lambda each: _reason(each, interface.name) is None, 1)
     if report is None or not is_acknowledged():
-        reason = _entry(agent_report.live(directory), interface.name).get("reason", "see `doorstep status`")
+        reason = _reason(agent_report.live(directory) or Report(), interface.name) or "see `doorstep status`"
         output.warn(f"{interface.name} is recorded, but not served yet: {reason}")
     return 0
 
@@ -54,18 +55,21 @@ def remove(source: ConfigSource, arguments: argparse.Namespace) -> int:
     interface = _ours_to_edit(local.connect(), arguments.interface)
     gone = dict.fromkeys((FACTS_KEY, READY_KEY))
     local.database.transact([edit_map("Port", is_row(interface.port_uuid), "external_ids", gone)])
-    if not arguments.wait or FACTS_KEY not in interface.port_external_ids:
+    if not arguments.wait or interface.facts is None:
         return 0
     directory = StateDirectory(settings.state_path)
-    is_running = agent_report.live(directory) is not None
-    if not (is_running and agent_report.wait_for(directory, lambda r: not _entry(r, interface.name), arguments.wait)):
+
+    def is_gone(report: Report) -> bool:
+        return all(port.interface != interface.name for port in report.ports)
+
+    if not (agent_report.live(directory) and agent_report.wait_for(directory, is_gone, arguments.wait)):
         output.warn(f"the record of {interface.name} is removed, but the agent has yet to act on that")
     return 0
 
 
 def show(source: ConfigSource, arguments: argparse.Namespace) -> int:
     switch = LocalDatabase(source.load().ovsdb).connect()
-    ports = [_listed(each) for _, each in sorted(switch.interfaces.items()) if FACTS_KEY in each.port_external_ids]
+    ports = [_listed(each) for _, each in sorted(switch.interfaces.items()) if each.facts is not None]
     if arguments.json:
         output.show_json({"ports": ports})
         return 0
@@ -87,7 +91,7 @@ def _ours_to_edit(switch: Switch, name: str) -> Interface:
         hint = text.suggestion(name, switch.interfaces)
         raise InputError(f"no Open vSwitch bridge has an interface {text.shown(name)}{hint}")
     interface = switch.interfaces[name]
-    if FACTS_KEY in interface.port_external_ids and _listed(interface).get("origin", "local") != "local":
+    if interface.facts is not None and _listed(interface).get("origin", "local") != "local":
         raise InputError(f"{name} is a port of Neutron's, whose agent keeps its record")
     return interface
 
@@ -114,14 +118,15 @@ def _facts(interface: Interface, arguments: argparse.Namespace) -> PortFacts:
     )
 
 
-def _entry(report: Json | None, interface: str) -> Json:
-    return next((port for port in (report["ports"] if report else ()) if port["interface"] == interface), {})
+def _reason(report: Report, interface: str) -> str | None:
+    """Return why the interface's port is not served, or None if it is."""
+    return next((port.reason for port in report.ports if port.interface == interface), "see `doorstep status`")
 
 
-def _listed(interface: Interface) -> Json:
+def _listed(interface: Interface) -> dict[str, Any]:
     place = {"interface": interface.name, "bridge": interface.bridge}
     try:
-        facts = records.decode_facts(interface.port_external_ids[FACTS_KEY])
+        facts = records.decode_facts(interface.facts or "")
     except InputError as error:
         return {**place, "error": str(error)}
     keys = ("port_id", "project_id", "network_id", "mac", "cidrs", "unused_gateways", "origin")

@@ -5,20 +5,21 @@ import time
 
 from doorstep.cli import output
 from doorstep.common.config.loader import ConfigSource
+from doorstep.common.contracts import paths
 from doorstep.common.errors import InputError
-from doorstep.common.system import gateway, state
-from doorstep.common.system.daemons import HAPROXY, RESPONDER, Program, Service
+from doorstep.common.system import gateway
+from doorstep.common.system.daemons import HAPROXY, RESPONDER, Daemon, Program
 from doorstep.common.system.state import StateDirectory
 
 _POLL_SECONDS = 0.05
 
 
 def proxy(source: ConfigSource, _: argparse.Namespace) -> int:
-    return _become(source, HAPROXY, state.HAPROXY_CONFIG)
+    return _become(source, HAPROXY, paths.HAPROXY_CONFIG)
 
 
 def responder(source: ConfigSource, _: argparse.Namespace) -> int:
-    return _become(source, RESPONDER, state.RESPONDER_TABLE)
+    return _become(source, RESPONDER, paths.RESPONDER_TABLE)
 
 
 def _become(source: ConfigSource, program: Program, file: str) -> int:
@@ -37,5 +38,5 @@ def _become(source: ConfigSource, program: Program, file: str) -> int:
         output.warn(f"waiting for the agent to write {directory.path / file} and make its namespace")
         while not is_prepared():
             time.sleep(_POLL_SECONDS)
-    Service(program, directory).become()
+    Daemon(program, directory).become()
     return 0

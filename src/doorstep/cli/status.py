@@ -1,56 +1,50 @@
-"""doorstep status"""
+"""Runs `doorstep status`."""
 
 import argparse
+from collections import Counter
 
 from doorstep.cli import output
 from doorstep.common.config.loader import ConfigSource
-from doorstep.common.contracts.table import Json
+from doorstep.common.contracts.report import Status
 from doorstep.common.health import backends, examination
 
 
 def run(source: ConfigSource, arguments: argparse.Namespace) -> int:
-    report = examination.examine(source.load())
+    status = examination.examine(source.load())
     if arguments.json:
-        output.show_json(report)
+        output.show_json(status)
     else:
-        _show(report)
-    return 0 if report["healthy"] else 1
+        _show(status)
+    return 0 if status.healthy else 1
 
 
-def _show(report: Json) -> None:
-    ports = report["ports"]
-    verdict = "Healthy" if report["healthy"] else "Not healthy"
-    driver = f", driver {report['driver']}" if report["driver"] else ""
-    output.say(f"{verdict}: {sum(port['ready'] for port in ports)} of {len(ports)} ports served{driver}")
-    for trouble in report["troubles"]:
-        output.say(f"  {trouble['code']}: {trouble['message']}")
-    if report["nova"]:
-        output.say(f"Nova: {backends.describe(report['nova'])}")
+def _show(status: Status) -> None:
+    ports = status.ports
+    verdict = "Healthy" if status.healthy else "Not healthy"
+    driver = f", driver {status.driver}" if status.driver else ""
+    output.say(f"{verdict}: {sum(port.ready for port in ports)} of {len(ports)} ports served{driver}")
+    for trouble in status.troubles:
+        output.say(f"  {trouble.code}: {trouble.message}")
+    if status.nova:
+        output.say(f"Nova: {backends.describe(status.nova)}")
+    addresses = {port.port_id: " ".join(port.addresses) for port in status.planned}
     _table(
         ["PORT", "INSTANCE", "ADDRESSES", "STATE"],
         [
-            [port["port_id"], port["instance_id"], " ".join(port.get("addresses", ())), port.get("reason", "ready")]
-            for port in sorted(ports, key=lambda port: port["ready"], reverse=True)
+            [port.port_id, port.instance_id, addresses.get(port.port_id), port.reason or "ready"]
+            for port in sorted(ports, key=lambda port: port.ready, reverse=True)
         ],
     )
     _table(
         ["NETWORK", "ATTACHMENT", "SERVED"],
-        [
-            [each["network_id"], each["attachment"], f"{each['ready']} of {each['ports']}"]
-            for each in report["networks"]
-        ],
+        [[each.network_id, each.attachment, f"{each.ready} of {each.ports}"] for each in status.networks],
     )
+    users = Counter(name for port in status.planned for name in set(port.channels))
     _table(
         ["CHANNEL", "LISTENS", "FROM", "PORTS", "BACKENDS"],
         [
-            [
-                each["name"],
-                f"{each['protocol']} {each['port']}",
-                each["source"],
-                sum(each["name"] in port.get("channels", ()) for port in ports),
-                backends.describe(each["backends"]),
-            ]
-            for each in report["channels"]
+            [each.name, f"{each.protocol} {each.port}", each.source, users[each.name], backends.describe(each.backends)]
+            for each in status.channels
         ],
     )
 

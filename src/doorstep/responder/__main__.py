@@ -1,10 +1,9 @@
 """Starts the responder, in the state folder. It opens what needs root, then gives root up for good."""
 
 import asyncio
+import codecs
 import contextlib
 import ctypes
-import encodings.idna  # noqa: F401  Loaded on demand, when the Python installation may be out of reach.
-import json
 import logging
 import os
 import resource
@@ -16,36 +15,37 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import msgspec
 import uvloop
 from aiohttp import web
 
 from doorstep import __version__
-from doorstep.common.contracts.table import Json
-from doorstep.common.system import netns, state
+from doorstep.common.contracts import paths
+from doorstep.common.contracts.table import Counters, ResponderSettings, Update
+from doorstep.common.system import netns
 from doorstep.common.system.state import StateDirectory
 from doorstep.responder.answers import LOG, complain
 from doorstep.responder.metadata import Metadata
-from doorstep.responder.nova import Nova
+from doorstep.responder.nova import NovaClient
 from doorstep.responder.routes import Routes
-from doorstep.responder.table import Table
+from doorstep.responder.table import LiveTable
 from doorstep.responder.udp.relay import Relay
 
-# Applying a change to any of these takes root, so the responder exits and is started again.
-_FIXED_SETTINGS = ("namespace", "uid", "gid", "metadata_dir", "access_log")
 _MOST_UPDATE_BYTES = 2**30
 # HAProxy has already bounded the request.
 _MOST_HEADER_BYTES = 65536
 _SET_NO_NEW_PRIVILEGES = 38
 # From Python 3.13 a server looks up its socket's path, which here went through a descriptor that is now closed.
-_KEEP_SOCKET: Json = {"cleanup_socket": False} if sys.version_info >= (3, 13) else {}
+_KEEP_SOCKET: dict[str, Any] = {"cleanup_socket": False} if sys.version_info >= (3, 13) else {}
 
 
 @dataclass(frozen=True, slots=True)
 class _Opened:
     control: socket.socket
     documents: socket.socket
-    hold: socket.socket
+    retry: socket.socket
     log: socket.socket
     log_file: int | None
     instances_root: Path | None
@@ -53,25 +53,30 @@ class _Opened:
     gateway: ThreadPoolExecutor
 
 
-def _open_as_root(directory: StateDirectory, known: Table) -> _Opened:
-    settings, uid = known.settings, known.settings["uid"]
+def _open_as_root(directory: StateDirectory, known: LiveTable) -> _Opened:
+    settings, uid = known.settings, known.settings.uid
     gateway = ThreadPoolExecutor(1)
-    gateway.submit(netns.move_thread, settings["namespace"]).result()
+    gateway.submit(netns.move_thread, settings.namespace).result()
     log_file = None
-    if settings["access_log"]:
+    if settings.access_log:
         try:
-            log_file = os.open(settings["access_log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK, 0o640)
+            log_file = os.open(settings.access_log, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK, 0o640)
         except OSError as error:
-            LOG.error("no access log: %s: %s", settings["access_log"], error.strerror)
+            LOG.error("no access log: %s: %s", settings.access_log, error.strerror)
     return _Opened(
-        documents=directory.listen(f"{state.JAIL}/{state.DOCUMENTS_SOCKET}", uid),
-        hold=directory.listen(f"{state.JAIL}/{state.HOLD_SOCKET}", uid),
-        log=directory.listen(f"{state.JAIL}/{state.LOG_SOCKET}", uid, socket.SOCK_DGRAM),
-        control=directory.listen(state.RESPONDER_SOCKET),
+        documents=directory.listen(f"{paths.JAIL}/{paths.DOCUMENTS_SOCKET}", uid),
+        retry=directory.listen(f"{paths.JAIL}/{paths.RETRY_SOCKET}", uid),
+        log=directory.listen(f"{paths.JAIL}/{paths.LOG_SOCKET}", uid, socket.SOCK_DGRAM),
+        control=directory.listen(paths.RESPONDER_SOCKET),
         log_file=log_file,
-        instances_root=_reachable(Path(settings["metadata_dir"])) if settings["metadata_dir"] else None,
+        instances_root=_reachable(Path(settings.metadata_dir)) if settings.metadata_dir else None,
         gateway=gateway,
     )
+
+
+def _needing_root(settings: ResponderSettings) -> tuple[object, ...]:
+    """Applying a change to any of these takes root, so the responder exits and is started again."""
+    return settings.namespace, settings.uid, settings.gid, settings.metadata_dir, settings.access_log
 
 
 def _reachable(folder: Path) -> Path:
@@ -85,7 +90,11 @@ def _reachable(folder: Path) -> Path:
 def _give_up_root(uid: int, gid: int) -> None:
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    os.chdir(state.JAIL)
+    # Python loads a codec when it is first used, and only root may be able to read Python's files.
+    for codec in ("idna", "utf-8-sig", "utf-16", "ascii", "latin-1"):
+        codecs.lookup(codec)
+    sys.meta_path.insert(0, _LateImports())
+    os.chdir(paths.JAIL)
     os.setgroups([])
     os.setgid(gid)
     os.setuid(uid)
@@ -99,31 +108,32 @@ def _copy_log(source: socket.socket, target: int) -> None:
         complain(f"the access log lost a line: {error.strerror}")
 
 
-async def _serve(known: Table, opened: _Opened) -> None:
+async def _serve(known: LiveTable, opened: _Opened) -> None:
     loop = asyncio.get_running_loop()
     stopping = asyncio.Event()
     loop.add_signal_handler(signal.SIGTERM, stopping.set)
-    started_with = [known.settings[name] for name in _FIXED_SETTINGS]
-    nova = Nova()
+    started_with = _needing_root(known.settings)
+    nova = NovaClient()
     routes = Routes(known, Metadata(known, nova, opened.instances_root))
     relay = Relay(known, lambda family: opened.gateway.submit(socket.socket, family, socket.SOCK_DGRAM).result())
-    _give_up_root(known.settings["uid"], known.settings["gid"])
+    _give_up_root(known.settings.uid, known.settings.gid)
 
     async def take_updates(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(ConnectionError):
             while (line := await reader.readline()).endswith(b"\n"):
-                known.apply(json.loads(line))
-                if [known.settings[name] for name in _FIXED_SETTINGS] != started_with:
+                known.apply(Update.decode(line))
+                if _needing_root(known.settings) != started_with:
                     LOG.info("exiting, to be started with new settings")
                     stopping.set()
                     return
-                answer = {"version": __version__, "waiting": len(routes.places), "udp": relay.counters()}
-                writer.write(json.dumps(answer).encode() + b"\n")
+                writer.write(
+                    msgspec.json.encode(Counters(__version__, len(routes.long_polls), relay.counters())) + b"\n"
+                )
 
     # uvloop closes a Unix server that nothing refers to, at the next garbage collection.
     servers = []
-    for listener, handler in ((opened.documents, routes.answer), (opened.hold, nova.hold)):
-        limits: Json = {"max_line_size": _MOST_HEADER_BYTES, "max_field_size": _MOST_HEADER_BYTES}
+    for listener, handler in ((opened.documents, routes.answer), (opened.retry, nova.retry)):
+        limits: dict[str, Any] = {"max_line_size": _MOST_HEADER_BYTES, "max_field_size": _MOST_HEADER_BYTES}
         server = web.Server(handler, handler_cancellation=True, access_log=None, auto_decompress=False, **limits)
         servers.append(await loop.create_unix_server(server, sock=listener, backlog=4096, **_KEEP_SOCKET))
     servers.append(
@@ -143,15 +153,21 @@ def main() -> None:
     logging.getLogger("aiohttp").propagate = False
     ctypes.CDLL(None).prctl(_SET_NO_NEW_PRIVILEGES, 1, 0, 0, 0)
     directory = StateDirectory(Path.cwd().parent)
-    known = Table()
-    known.load((directory.read(state.RESPONDER_TABLE) or b"").splitlines())
-    if not known.settings:
-        sys.exit(f"responder: the agent has not yet written {directory.path / state.RESPONDER_TABLE}")
+    known = LiveTable.load((directory.read(paths.RESPONDER_TABLE) or b"").splitlines())
+    if known is None:
+        sys.exit(f"responder: the agent has not yet written {directory.path / paths.RESPONDER_TABLE}")
     try:
         opened = _open_as_root(directory, known)
     except OSError as error:
         sys.exit(f"responder: {error}")
     uvloop.run(_serve(known, opened))
+
+
+class _LateImports:
+    """Logs each import after root has been given up, so that the tests show one even where it would work."""
+
+    def find_spec(self, name: str, *_: object) -> None:
+        complain(f"module {name} is imported without root, which fails where only root can read Python's files")
 
 
 class _Unquoted(logging.Handler):

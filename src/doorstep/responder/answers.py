@@ -5,7 +5,7 @@ import time
 
 from aiohttp import web
 
-from doorstep.common.contracts.table import GAVE_UP
+from doorstep.common.contracts.proxy import GAVE_UP
 
 LOG = logging.getLogger("doorstep.responder")
 _QUIET_SECONDS = 60.0

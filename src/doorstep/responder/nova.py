@@ -8,8 +8,8 @@ import aiohttp
 from aiohttp import web
 from yarl import URL
 
-from doorstep.common.contracts.table import AWAY, GAVE_UP, GUEST_HEADER, HOLD_SECONDS, RETRY_HEADER
-from doorstep.common.system import state
+from doorstep.common.contracts import paths
+from doorstep.common.contracts.proxy import AWAY, GAVE_UP, GUEST_HEADER, HOLD_SECONDS, RETRY_HEADER
 from doorstep.responder.answers import gave_up
 
 _RETRY_SECONDS = 0.25
@@ -26,27 +26,27 @@ class Document:
         return web.Response(status=self.status, headers=self.headers, body=self.body)
 
 
-class Nova:
+class NovaClient:
     def __init__(self) -> None:
         self._session = aiohttp.ClientSession(
             # The responder's working directory is HAProxy's root.
-            connector=aiohttp.UnixConnector(state.NOVA_SOCKET, force_close=True, limit=0),
+            connector=aiohttp.UnixConnector(paths.NOVA_SOCKET, force_close=True, limit=0),
             timeout=aiohttp.ClientTimeout(),
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
             skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
         )
 
-    async def hold(self, request: web.BaseRequest) -> web.Response:
+    async def retry(self, request: web.BaseRequest) -> web.Response:
         """HAProxy sends here each request that Nova did not take, and each GET that it failed."""
         if RETRY_HEADER in request.headers:
-            # One of our own attempts, come back round.
+            # One of our own attempts has come back round.
             return gave_up()
         document = await self.fetch(request, request.method, request.raw_path)
         return document.response() if document else gave_up()
 
     async def fetch(self, request: web.BaseRequest, method: str, target: str) -> Document | None:
-        """With the identity that HAProxy put on `request`. None if Nova stays away.
+        """Ask with the identity that HAProxy put on `request`. Return None if Nova stays away.
 
         Anything but a GET is repeated only while it is certain not to have reached Nova.
         """

@@ -1,4 +1,4 @@
-"""/doorstep/v1/, and the way in for every request that HAProxy sends the responder."""
+"""Takes every request that HAProxy sends the responder, and serves /doorstep/v1/."""
 
 import hashlib
 import json
@@ -6,38 +6,39 @@ import re
 import time
 from collections.abc import Callable
 
+import msgspec
 from aiohttp import web
 
-from doorstep.common.contracts import table
-from doorstep.common.contracts.table import GUEST_HEADER, HOLD_SECONDS, MAX_WAIT_SECONDS, Json
+from doorstep.common.contracts.grants import is_granted
+from doorstep.common.contracts.proxy import GUEST_HEADER, HOLD_SECONDS, MAX_WAIT_SECONDS
+from doorstep.common.contracts.table import GuestEntry, TrunksDocument
 from doorstep.guest.join import single_file
 from doorstep.responder.answers import gave_up, plain
+from doorstep.responder.long_polls import LongPolls
 from doorstep.responder.metadata import Metadata
-from doorstep.responder.places import Places
-from doorstep.responder.table import Table
+from doorstep.responder.table import CHANNELS, LiveTable
 
 DEFAULT_WAIT_SECONDS = 60
 _PREFIX = "/doorstep/v1"
-_NO_TRUNKS: Json = {"trunks": []}
 
-# A body and its ETag.
+# This is a body and its ETag.
 _Tagged = tuple[bytes, str]
 
 
 class Routes:
-    def __init__(self, known: Table, metadata: Metadata) -> None:
+    def __init__(self, known: LiveTable, metadata: Metadata) -> None:
         self._table, self._metadata = known, metadata
         self._tool = single_file().encode()
-        self.places = Places(known)
-        # By machine, since a trunk's document can be a megabyte, and many may be waiting for it.
-        self._rendered: dict[str, tuple[Json, _Tagged]] = {}
+        self.long_polls = LongPolls(known)
+        # These are kept by VM, since a trunk's document can be a megabyte, and many may be waiting for it.
+        self._rendered: dict[str, tuple[TrunksDocument, _Tagged]] = {}
         known.observers.append(self._forget_old_documents)
 
     async def answer(self, request: web.BaseRequest) -> web.Response:
         key = request.headers.get(GUEST_HEADER, "")
-        if self._table.guest(key) is None:
+        if self._table.guests.get(key) is None:
             await self._table.change_in([key], HOLD_SECONDS)
-        guest = self._table.guest(key)
+        guest = self._table.guests.get(key)
         if guest is None:
             return gave_up()
         if not request.rel_url.raw_path.startswith("/doorstep/"):
@@ -46,9 +47,9 @@ class Routes:
             return plain(405, "Only GET is allowed here.", Allow="GET, HEAD")
         path = request.path.rstrip("/")
         if path == f"{_PREFIX}/trunks":
-            return await self._watch(request, key, self._trunks, [guest["machine"] or key])
+            return await self._watch(request, key, self._trunks, [guest.vm or key])
         if path == f"{_PREFIX}/channels":
-            return await self._watch(request, key, self._channels, [table.CHANNELS, table.GRANTS])
+            return await self._watch(request, key, self._channels, [CHANNELS])
         if path == f"{_PREFIX}/guest":
             return web.Response(body=self._tool, content_type="text/x-python", charset="utf-8")
         if path == _PREFIX:
@@ -56,7 +57,7 @@ class Routes:
         return plain(404, f"No such path. See {_PREFIX}/.")
 
     async def _watch(
-        self, request: web.BaseRequest, key: str, render: Callable[[Json], _Tagged], topics: list[str]
+        self, request: web.BaseRequest, key: str, render: Callable[[GuestEntry], _Tagged], topics: list[str]
     ) -> web.Response:
         query = request.query
         wait, seconds = query.get("wait_for_change", "false").lower(), query.get("timeout_sec")
@@ -66,7 +67,7 @@ class Routes:
             return plain(400, "timeout_sec must be a number of seconds.")
 
         def current() -> _Tagged | None:
-            guest = self._table.guest(key)
+            guest = self._table.guests.get(key)
             return render(guest) if guest else None
 
         document = current()
@@ -74,9 +75,9 @@ class Routes:
             known = query.get("last_etag", document[1]).strip().removeprefix("W/").strip('"')
             deadline = time.monotonic() + min(float(seconds or DEFAULT_WAIT_SECONDS), MAX_WAIT_SECONDS)
             if known == document[1]:
-                async with self.places.take(key) as place:
+                async with self.long_polls.take(key) as place:
                     while (document := current()) and document[1] == known and time.monotonic() < deadline:
-                        if not self.places.holds(key, place):
+                        if not self.long_polls.holds(key, place):
                             return plain(429, "A newer waiting request took this one's place.", Retry_After="1")
                         await self._table.change_in([key, place, *topics], deadline - time.monotonic())
         if document is None:
@@ -87,29 +88,29 @@ class Routes:
             return web.Response(status=304, headers=headers)
         return web.Response(body=body, content_type="application/json", headers=headers)
 
-    def _trunks(self, guest: Json) -> _Tagged:
-        machine = guest["machine"]
-        entry = self._table.sections[table.TRUNKS].get(machine)
-        if entry is None:
-            return _tagged(_NO_TRUNKS)
-        if machine not in self._rendered:
-            self._rendered[machine] = entry, _tagged(entry)
-        return self._rendered[machine][1]
+    def _trunks(self, guest: GuestEntry) -> _Tagged:
+        vm = guest.vm or ""
+        document = self._table.trunks.get(vm)
+        if document is None:
+            return _tagged(TrunksDocument(()))
+        if vm not in self._rendered:
+            self._rendered[vm] = document, _tagged(document)
+        return self._rendered[vm][1]
 
     def _forget_old_documents(self) -> None:
-        trunks = self._table.sections[table.TRUNKS]
-        self._rendered = {machine: pair for machine, pair in self._rendered.items() if trunks.get(machine) is pair[0]}
+        self._rendered = {vm: pair for vm, pair in self._rendered.items() if self._table.trunks.get(vm) is pair[0]}
 
-    def _channels(self, guest: Json) -> _Tagged:
+    def _channels(self, guest: GuestEntry) -> _Tagged:
+        table = self._table
+        granted = [each for listener, each in table.channels.items() if is_granted(table.grants, listener, guest)]
         listed = [
-            {key: channel[key] for key in ("name", "protocol", "port", "description")}
-            for listener, channel in self._table.sections[table.CHANNELS].items()
-            if self._table.is_open(listener, guest)
+            {"name": each.name, "protocol": each.protocol, "port": each.port, "description": each.description}
+            for each in sorted(granted, key=lambda each: (each.name, each.protocol, each.port))
         ]
-        return _tagged({"channels": sorted(listed, key=lambda each: (each["name"], each["protocol"], each["port"]))})
+        return _tagged({"channels": listed})
 
 
-def _tagged(document: Json) -> _Tagged:
+def _tagged(document: object) -> _Tagged:
     """The tag depends on the content alone, so it holds across restarts and migrations."""
-    body = json.dumps(document).encode() + b"\n"
+    body = json.dumps(msgspec.to_builtins(document)).encode() + b"\n"
     return body, hashlib.sha256(body).hexdigest()[:20]

@@ -1,60 +1,63 @@
 """The responder's copy of what the agent has told it."""
 
 import asyncio
-import json
+import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeVar
 
-from doorstep.common.contracts import table
-from doorstep.common.contracts.table import Json
+import msgspec
+
+from doorstep.common.contracts.table import ChannelEntry, GuestEntry, ResponderSettings, TrunksDocument, Update
+
+Entry = TypeVar("Entry")
+# A request that waits for this topic is woken when any channel or grant changes.
+CHANNELS = "channels"
 
 
-class Table:
-    def __init__(self) -> None:
-        self.sections: dict[str, Json] = {name: {} for name in table.SECTIONS}
-        # Slot to the key of its guest, and the guest's address.
+class LiveTable:
+    """It starts from the first update of the agent's file, which has all the settings."""
+
+    def __init__(self, first: Update) -> None:
+        self.settings = msgspec.convert(first.settings, ResponderSettings)
+        self.guests: dict[str, GuestEntry] = {}
+        self.trunks: dict[str, TrunksDocument] = {}
+        self.channels: dict[str, ChannelEntry] = {}
+        self.grants: dict[str, str] = {}
+        # Each slot maps to the key of its guest, and the guest's address.
         self.slots: dict[int, tuple[str, str]] = {}
         self.observers: list[Callable[[], None]] = []
         self._waiting: dict[str, set[asyncio.Future[None]]] = defaultdict(set)
+        self.apply(first)
 
-    @property
-    def settings(self) -> Json:
-        return self.sections[table.SETTINGS]
+    @classmethod
+    def load(cls, lines: list[bytes]) -> "LiveTable | None":
+        """Take the updates up to the first that is torn or corrupt. The agent will send the rest."""
+        table = None
+        with contextlib.suppress(msgspec.DecodeError, UnicodeError):
+            for update in map(Update.decode, lines):
+                if table is None:
+                    table = cls(update)
+                else:
+                    table.apply(update)
+        return table
 
-    def guest(self, key: str) -> Json | None:
-        return self.sections[table.GUESTS].get(key)
-
-    def is_open(self, listener: str, guest: Json) -> bool:
-        grants = self.sections[table.GRANTS]
-        own = table.grant_to(listener, guest["network_id"], guest["project_id"])
-        return table.grant_to_all(listener) in grants or own in grants
-
-    def load(self, lines: Iterable[bytes]) -> None:
-        """Takes the updates up to the first that is torn or corrupt. The agent will send the rest."""
-        try:
-            for line in lines:
-                self.apply(json.loads(line))
-        except (ValueError, TypeError, AttributeError, KeyError):
-            return
-
-    def apply(self, update: Json) -> None:
-        topics: set[str] = set()
-        for name, section in self.sections.items():
-            changes = dict.fromkeys(section) if update.get("reset") else {}
-            for key, value in {**changes, **update.get(name, {})}.items():
-                if section.get(key) != value:
-                    if name == table.GUESTS:
-                        self._index(key, section.get(key), value)
-                    if value is None:
-                        del section[key]
-                    else:
-                        section[key] = value
-                    topics.add(key if name in (table.GUESTS, table.TRUNKS) else name)
+    def apply(self, update: Update) -> None:
+        if update.settings:
+            self.settings = msgspec.convert(msgspec.structs.asdict(self.settings) | update.settings, ResponderSettings)
+        former = _edit(self.guests, update.guests, update.reset)
+        for old in filter(None, former.values()):
+            for slot, _ in old.slots:
+                self.slots.pop(slot, None)
+        for key in former.keys() & self.guests.keys():
+            self.slots |= {slot: (key, address) for slot, address in self.guests[key].slots}
+        topics = {*former, *_edit(self.trunks, update.trunks, update.reset)}
+        if _edit(self.channels, update.channels, update.reset) | _edit(self.grants, update.grants, update.reset):
+            topics.add(CHANNELS)
         for topic in topics:
             self.wake(topic)
-        if topics:
-            for observer in self.observers:
-                observer()
+        for observer in self.observers if topics else ():
+            observer()
 
     def wake(self, topic: str) -> None:
         for future in self._waiting.get(topic, ()):
@@ -62,7 +65,7 @@ class Table:
                 future.set_result(None)
 
     async def change_in(self, topics: Iterable[str], timeout: float) -> None:
-        """A topic is a guest's key, a machine, or the name of any other section."""
+        """Wait for a change in a guest or in a VM's trunks, each named by its key, or in CHANNELS."""
         future = asyncio.get_running_loop().create_future()
         watched = set(topics)
         for topic in watched:
@@ -75,9 +78,14 @@ class Table:
                 if not self._waiting[topic]:
                     del self._waiting[topic]
 
-    def _index(self, key: str, old: Json | None, new: Json | None) -> None:
-        for slot, _ in old["slots"] if old else ():
-            if self.slots.get(slot, ("",))[0] == key:
-                del self.slots[slot]
-        for slot, address in new["slots"] if new else ():
-            self.slots[slot] = key, address
+
+def _edit(section: dict[str, Entry], edits: Mapping[str, Entry | None], reset: bool) -> dict[str, Entry | None]:
+    """Apply the edits, and return the former value of each entry that changed."""
+    wanted = {**dict.fromkeys(section if reset else ()), **edits}
+    former = {key: section.get(key) for key, value in wanted.items() if section.get(key) != value}
+    for key in former:
+        if (value := wanted[key]) is None:
+            del section[key]
+        else:
+            section[key] = value
+    return former

@@ -1,4 +1,4 @@
-"""Merge a guest's trunks into the documents that Nova sent for it.
+"""Merges a guest's trunks into the documents that Nova sent for it.
 
 `trunks` is the list that /doorstep/v1/trunks serves. A document that is not what Nova should have
 sent raises ValueError, whose message never quotes it.
@@ -13,6 +13,10 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import msgspec
+
+from doorstep.common.contracts.table import SubportEntry, TrunkEntry
+
 DETAILS_PREFIX = "trunk_details::"
 LINKS_KEY = "doorstep:trunk_links"
 
@@ -21,27 +25,27 @@ _SWITCH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("fals
 Record = Mapping[str, Any]
 
 
-def add_trunk_details(meta_data: bytes, trunks: Sequence[Record]) -> bytes:
+def add_trunk_details(meta_data: bytes, trunks: Sequence[TrunkEntry]) -> bytes:
     document, meta = _read_meta_data(meta_data)
     details: dict[str, str] = {}
     # Sorted, so that the same parent keeps the short key when two share a MAC.
-    for trunk in sorted(trunks, key=lambda trunk: str(trunk["port_id"])):
-        if trunk["mac_address"] is None:
+    for trunk in sorted(trunks, key=lambda trunk: trunk.port_id):
+        if trunk.mac_address is None:
             continue
-        key = DETAILS_PREFIX + trunk["mac_address"]
-        details[f"{key}::{trunk['port_id']}" if key in details else key] = json.dumps(trunk)
+        key = DETAILS_PREFIX + trunk.mac_address
+        details[f"{key}::{trunk.port_id}" if key in details else key] = json.dumps(msgspec.to_builtins(trunk))
     if not details:
         return meta_data
     return json.dumps(document | {"meta": meta | details}).encode()
 
 
 def wants_links(meta_data: bytes, default: bool) -> bool:
-    """The instance's own choice, or `default` if it made none that can be read as yes or no."""
+    """Return the instance's own choice, or `default` if it made none that can be read as yes or no."""
     _, meta = _read_meta_data(meta_data)
     return _SWITCH.get(str(meta.get(LINKS_KEY)).strip().lower(), default)
 
 
-def add_vlan_links(network_data: bytes, trunks: Sequence[Record]) -> bytes:
+def add_vlan_links(network_data: bytes, trunks: Sequence[TrunkEntry]) -> bytes:
     document = _read_object(network_data, "network_data.json")
     links, networks = _entries(document, "links"), _entries(document, "networks")
     link_ids = {link["id"] for link in links}
@@ -55,12 +59,12 @@ def add_vlan_links(network_data: bytes, trunks: Sequence[Record]) -> bytes:
         parent = _parent_link(nics, trunk)
         if parent is None:
             continue
-        for subport in filter(_is_describable, trunk["trunk_details"]["sub_ports"]):
-            vlan = (parent["id"], str(subport["segmentation_id"]))
+        for subport in filter(_is_describable, trunk.trunk_details.sub_ports):
+            vlan = (parent["id"], str(subport.segmentation_id))
             if vlan in vlans:
                 continue
             vlans.add(vlan)
-            link = _vlan_link(_claim(".".join(vlan), link_ids), parent, subport)
+            link = _vlan_link(_unique(".".join(vlan), link_ids), parent, subport)
             new_links.append(link)
             new_networks.extend(_static_networks(link["id"], subport, network_ids))
     if not new_links:
@@ -102,58 +106,56 @@ def _is_vlan(link: Record) -> bool:
     return link.get("type") == "vlan"
 
 
-def _parent_link(nics: Sequence[Record], trunk: Record) -> Record | None:
-    """None if the parent has no link, as when its port has no subnet, or if several might be it."""
-    matches = [nic for nic in nics if nic.get("vif_id") == trunk["port_id"]] or [
+def _parent_link(nics: Sequence[Record], trunk: TrunkEntry) -> Record | None:
+    """Return None if the parent has no link, as when its port has no subnet, or if several might be it."""
+    matches = [nic for nic in nics if nic.get("vif_id") == trunk.port_id] or [
         # A document from metadata_dir need not name ports.
         nic
         for nic in nics
-        if not nic.get("vif_id") and str(nic.get("ethernet_mac_address")).lower() == trunk["mac_address"]
+        if not nic.get("vif_id") and str(nic.get("ethernet_mac_address")).lower() == trunk.mac_address
     ]
     return matches[0] if len(matches) == 1 else None
 
 
-def _is_describable(subport: Record) -> bool:
-    vlan = subport["segmentation_id"]
-    is_vlan = subport["segmentation_type"] == "vlan" and isinstance(vlan, int) and 1 <= vlan <= 4094
-    return is_vlan and subport["mac_address"] is not None
+def _is_describable(subport: SubportEntry) -> bool:
+    return subport.segmentation_type == "vlan" and 1 <= subport.segmentation_id <= 4094 and bool(subport.mac_address)
 
 
-def _claim(name: str, taken: set[str]) -> str:
+def _unique(name: str, taken: set[str]) -> str:
     while name in taken:
         name += "_"
     taken.add(name)
     return name
 
 
-def _vlan_link(link_id: str, parent: Record, subport: Record) -> dict[str, Any]:
+def _vlan_link(link_id: str, parent: Record, subport: SubportEntry) -> dict[str, Any]:
     link = {
         "id": link_id,
         "type": "vlan",
-        "vif_id": subport["port_id"],
+        "vif_id": subport.port_id,
         "vlan_link": parent["id"],
-        "vlan_id": subport["segmentation_id"],
-        "vlan_mac_address": subport["mac_address"],
+        "vlan_id": subport.segmentation_id,
+        "vlan_mac_address": subport.mac_address,
     }
     # Nova withholds the parent's MTU when DHCP sets it. Any figure here might then exceed it,
     # which Linux refuses, and would outlive a change to the network.
-    if isinstance(parent.get("mtu"), int) and subport["mtu"] is not None:
-        link["mtu"] = min(subport["mtu"], parent["mtu"])
+    if isinstance(parent.get("mtu"), int) and subport.mtu is not None:
+        link["mtu"] = min(subport.mtu, parent["mtu"])
     return link
 
 
-def _static_networks(link_id: str, subport: Record, taken: set[str]) -> Iterator[dict[str, Any]]:
-    """Static and without routes: DHCP on a subport would compete for the default and metadata routes."""
-    for number, cidr in enumerate(subport["cidrs"] or ()):
+def _static_networks(link_id: str, subport: SubportEntry, taken: set[str]) -> Iterator[dict[str, Any]]:
+    """They are static and have no routes, since DHCP on a subport would compete for the default and metadata routes."""
+    for number, cidr in enumerate(subport.cidrs or ()):
         address, _, prefix = cidr.partition("/")
         version = 6 if ":" in address else 4
         if (version, prefix) == (4, "32"):
             continue  # Nova's schema has no such netmask.
         yield {
-            "id": _claim(f"{link_id}-{number}", taken),
+            "id": _unique(f"{link_id}-{number}", taken),
             "type": f"ipv{version}",
             "link": link_id,
-            "network_id": subport["network_id"] or "",
+            "network_id": subport.network_id or "",
             "ip_address": address,
             "netmask": _netmask(version, int(prefix)),
             "routes": [],

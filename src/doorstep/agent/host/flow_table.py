@@ -1,73 +1,57 @@
 """Keeps Doorstep's flows on one bridge as planned. Every change is one atomic bundle."""
 
-import os
-import re
 import time
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from doorstep.agent.host.flow_counter import FlowCounter
-from doorstep.agent.plan.flows import Flow
-from doorstep.common.changes import changed_keys, patched
+from doorstep.agent.plan.flows import SHARED, Flow, FlowGroups
 from doorstep.common.errors import HostError
-from doorstep.common.system import commands
-
-# Flows in groups, by owner. An unchanged group is the same object, and costs nothing.
-Groups = Mapping[str, tuple[Flow, ...]]
+from doorstep.common.model.difference import difference
+from doorstep.common.system.openflow import BridgeFlows, RefusedFlowError
 
 _COUNT_SECONDS = 1.0
 
 
 class FlowTable:
-    """With a cookie, only the flows that carry it are ours. Without, all of table 0 is."""
-
     def __init__(self, rundir: Path, bridge: str, cookie: int | None = None) -> None:
-        self.bridge = bridge
-        self._socket = rundir / f"{bridge}.mgmt"
-        self._cookie = cookie
-        self._scope = "table=0" if cookie is None else f"table=0,cookie={cookie:#x}/-1"
-        # None when the switch may hold anything.
-        self._installed: Groups | None = None
+        self.switch = BridgeFlows(rundir, bridge, cookie)
+        # This is None when the switch may hold anything.
+        self._installed: FlowGroups | None = None
         self._counter: FlowCounter | None = None
         self._generation = 0
         self._counted_at = 0.0
 
-    def port_names(self) -> set[str]:
-        return set(re.findall(r"^ \d+\((.+)\): addr", self._ofctl("dump-ports-desc", f"unix:{self._socket}"), re.M))
-
-    def cookies(self) -> set[int]:
-        return {int(cookie, 16) for cookie in re.findall(r"cookie=(0x[0-9a-f]+)", self.dump())}
-
-    def dump(self) -> str:
-        return self._ofctl("--no-stats", "dump-flows", f"unix:{self._socket}", self._scope)
-
-    def withdraw(self, cookies: Collection[int], owners: Iterable[str]) -> None:
-        """Remove the flows with these cookies, which are all in the groups of `owners`."""
-        if not cookies:
-            return
+    def withdraw(self, cookies: Collection[int]) -> None:
+        """Remove the flows that have these cookies."""
         installed, self._installed = self._installed, None
         self._bundle([f"delete table=0,cookie={cookie:#x}/-1" for cookie in cookies])
         if installed is not None:
-            left = {
-                owner: tuple(flow for flow in installed.get(owner, ()) if flow.cookie not in cookies)
-                for owner in owners
+            self._installed = {
+                port_id: tuple([flow for flow in flows if flow.cookie not in cookies])
+                for port_id, flows in installed.items()
             }
-            self._installed = patched(installed, (), left)
 
-    def apply(self, groups: Groups) -> None:
+    def apply(self, groups: FlowGroups) -> dict[str, str]:
+        """Install the flows of every port that the switch takes. Return its reason for refusing each other."""
         installed, self._installed = self._installed, None
         if self._counter is None:
-            # Before the write, so that a restart of the switch just after it is noticed.
+            # This comes before the write, so that a restart of the switch just after it is noticed.
             self._counter = self._connect()
-        if installed is None:
-            self._bundle([f"delete {self._scope}", *(f"add {flow}" for flows in groups.values() for flow in flows)])
-        else:
-            gone, come = flow_changes(installed, groups)
-            self._bundle([*(f"delete_strict table=0,{flow.match}" for flow in gone), *(f"add {flow}" for flow in come)])
+        refused = {}
+        try:
+            self._write(installed, groups)
+        except RefusedFlowError as error:
+            refused = self._find_refused(list(difference(installed or {}, groups)[1].items()))
+            if not refused or SHARED in refused:
+                raise HostError(f"the switch refuses Doorstep's flows: {error}") from None
+            groups = {port_id: flows for port_id, flows in groups.items() if port_id not in refused}
+            self._write(installed, groups)
         self._installed = groups
+        return refused
 
     def is_intact(self) -> bool:
-        """A quick check, by count, that never waits for the switch."""
+        """Check the number of flows, without ever waiting for the switch."""
         if self._installed is None or self._counter is None:
             return False
         try:
@@ -82,48 +66,46 @@ class FlowTable:
         return self._installed is not None
 
     def audit(self) -> None:
-        """The slow check, which also finds a flow that was changed in place."""
-        if self._installed is not None and self.differences(f for fs in self._installed.values() for f in fs):
+        """Compare every flow, which is slow but also finds one that was changed in place."""
+        installed = self._installed
+        if installed is not None and self.switch.differs_from(str(f) for flows in installed.values() for f in flows):
             self._installed = None
-
-    def differences(self, flows: Iterable[Flow]) -> list[str]:
-        """Lines that start with "-" are only on the switch, and with "+" only in `flows`."""
-        with open(os.memfd_create("flows"), "w") as present:
-            present.write(self.dump())
-            present.flush()
-            arguments = [
-                "ovs-ofctl",
-                "-O",
-                "OpenFlow13",
-                "diff-flows",
-                f"/dev/fd/{present.fileno()}",
-                "/dev/stdin",
-            ]
-            return commands.run(arguments, map(str, flows), accept=(0, 2), keep_open=[present.fileno()]).splitlines()
 
     def close(self) -> None:
         if self._counter:
             self._counter.close()
         self._counter = self._installed = None
 
+    def _write(self, installed: FlowGroups | None, groups: FlowGroups) -> None:
+        gone, come = flow_changes(installed or {}, groups)
+        deletions = [f"delete_strict table=0,{flow.match}" for flow in gone]
+        if installed is None:
+            deletions = [f"delete {self.switch.scope}"]
+        self._bundle([*deletions, *(f"add {flow}" for flow in come)])
+
+    def _find_refused(self, suspects: Sequence[tuple[str, tuple[Flow, ...]]]) -> dict[str, str]:
+        """Try the ports' flows by halves. This only adds flows that are wanted, so it disturbs no guest."""
+        try:
+            self._bundle([f"add {flow}" for _, flows in suspects for flow in flows])
+        except RefusedFlowError as error:
+            if half := len(suspects) // 2:
+                return self._find_refused(suspects[:half]) | self._find_refused(suspects[half:])
+            return {suspects[0][0]: str(error)}
+        return {}
+
     def _connect(self) -> FlowCounter:
         try:
-            return FlowCounter(self._socket, self._cookie)
+            return FlowCounter(self.switch.socket, self.switch.cookie)
         except OSError as error:
-            raise HostError(f"ovs-vswitchd does not answer at {self._socket}: {error.strerror}") from None
+            raise HostError(f"ovs-vswitchd does not answer at {self.switch.socket}: {error.strerror}") from None
 
     def _bundle(self, lines: Sequence[str]) -> None:
         if lines:
             self._generation = (self._generation + 1) % 2**32
-            self._ofctl("--bundle", "add-flows", f"unix:{self._socket}", "-", lines=lines)
-
-    def _ofctl(self, *arguments: str, lines: Sequence[str] = ()) -> str:
-        # Without --no-names it would first fetch the name of every port.
-        return commands.run(["ovs-ofctl", "-O", "OpenFlow13", "--no-names", "--timeout=20", *arguments], lines)
+            self.switch.bundle(lines)
 
 
-def flow_changes(before: Groups, after: Groups) -> tuple[set[Flow], set[Flow]]:
-    """The flows to delete, and then to add."""
-    owners = changed_keys(before, after)
-    old, new = ({flow for owner in owners for flow in groups.get(owner, ())} for groups in (before, after))
+def flow_changes(before: FlowGroups, after: FlowGroups) -> tuple[set[Flow], set[Flow]]:
+    """Return the flows to delete, and those to add afterwards."""
+    old, new = ({flow for flows in side.values() for flow in flows} for side in difference(before, after))
     return old - new, new - old

@@ -6,36 +6,33 @@ first, the edit goes to every worker, and a worker that this process has not see
 
 import contextlib
 import logging
-import re
 import time
 from collections.abc import Mapping, Sequence
 
 from doorstep.agent.plan.haproxy.config import ProxyConfig
-from doorstep.common.changes import changed_keys
+from doorstep.common.contracts import paths
 from doorstep.common.errors import HostError
-from doorstep.common.system import commands, state
-from doorstep.common.system.daemons import HAPROXY, Service
+from doorstep.common.model.difference import difference
+from doorstep.common.system import commands
+from doorstep.common.system.daemons import HAPROXY, Daemon, without_quotations
 from doorstep.common.system.haproxy_master import Master, Processes, map_lines
 from doorstep.common.system.state import StateDirectory
 
 LOG = logging.getLogger(__name__)
-# Entries in groups, by owner. An unchanged group is the same object, and costs nothing.
-Groups = Mapping[str, Mapping[str, str]]
-
 _START_SECONDS = 10.0
 # Each edit of an existing entry walks the whole map, so past this many it is quicker to replace it.
 _MOST_EDITS = 100
-_MAPS = (state.GUESTS_MAP, state.GRANTS_MAP)
+_MAPS = (paths.GUESTS_MAP, paths.GRANTS_MAP)
 
 
 class Proxy:
     def __init__(self, directory: StateDirectory, manage: bool) -> None:
-        self.service = Service(HAPROXY, directory)
+        self.daemon = Daemon(HAPROXY, directory)
         self.master = Master(directory)
         self.reloads = 0
         self._directory, self._manage = directory, manage
-        self._maps: dict[str, Groups] = {name: {} for name in _MAPS}
-        # The files that hold what `_maps` does, and the workers that do.
+        self._maps: dict[str, Mapping[str, str]] = {name: {} for name in _MAPS}
+        # These files, and these workers, hold what `_maps` does.
         self._written: set[str] = set()
         self._synced: set[int] = set()
         self._loaded: ProxyConfig | None = None
@@ -50,21 +47,21 @@ class Proxy:
         """Every worker has confirmed the last maps."""
         return bool(self._synced)
 
-    def doubt(self) -> None:
+    def recheck(self) -> None:
         """Notice files that have gone, so that the next restart finds them."""
         self._written = {name for name in self._written if (self._directory.path / name).exists()}
-        needed = state.HAPROXY_CONFIG, *(self._loaded.files if self._loaded else ())
+        needed = paths.HAPROXY_CONFIG, *(self._loaded.files if self._loaded else ())
         if not all((self._directory.path / name).exists() for name in needed):
             self._loaded = None
 
-    def set_maps(self, maps: Mapping[str, Groups]) -> None:
+    def set_maps(self, maps: Mapping[str, Mapping[str, str]]) -> None:
         """With HAProxy stopped, only the files change. With the disk full, only the workers do."""
-        edits = {name: map_changes(self._maps[name], groups) for name, groups in maps.items()}
+        edits = {name: difference(self._maps[name], entries) for name, entries in maps.items()}
         self._maps = dict(maps)
         for name, (old, new) in edits.items():
             self._write_map(name, old, new)
         synced, self._synced = self._synced, set()
-        if not self.service.is_running():
+        if not self.daemon.is_running():
             return
         if synced and not any(old or new for old, new in edits.values()):
             self._synced = synced
@@ -76,7 +73,7 @@ class Proxy:
                     if worker in synced and len(old) <= _MOST_EDITS:
                         self.master.edit_map(worker, name, old, new)
                     else:
-                        self.master.replace_map(worker, name, self._entries(name))
+                        self.master.replace_map(worker, name, self._maps[name])
             except HostError:
                 # An old worker may leave at any moment.
                 if worker in self._processes().workers:
@@ -84,7 +81,7 @@ class Proxy:
         self._synced = set(processes.workers)
 
     def set_config(self, config: ProxyConfig) -> None:
-        running = self.service.is_running()
+        running = self.daemon.is_running()
         if running and (config is self._loaded or config == self._loaded):
             return
         if self._refused and self._refused[0] == config:
@@ -103,21 +100,18 @@ class Proxy:
         else:
             self._start()
         self._loaded = config
-        for path in (self._directory.path / state.CERTIFICATES).iterdir():
-            if f"{state.CERTIFICATES}/{path.name}" not in config.files:
+        for path in (self._directory.path / paths.CERTIFICATES).iterdir():
+            if f"{paths.CERTIFICATES}/{path.name}" not in config.files:
                 path.unlink()
 
     def revive(self) -> None:
         """Start HAProxy from the files as they are."""
-        if self._manage and (self._directory.path / state.HAPROXY_CONFIG).exists():
-            self.service.start()
+        if self._manage and (self._directory.path / paths.HAPROXY_CONFIG).exists():
+            self.daemon.start()
 
     def end_sessions(self, peers: Sequence[tuple[str, int]]) -> None:
         for worker in self._processes().workers:
             self.master.end_sessions(worker, peers)
-
-    def _entries(self, name: str) -> dict[str, str]:
-        return {key: value for group in self._maps[name].values() for key, value in group.items()}
 
     def _write_map(self, name: str, old: Mapping[str, str], new: Mapping[str, str]) -> None:
         only_adds = name in self._written and not old
@@ -125,12 +119,12 @@ class Proxy:
             return
         self._written.discard(name)
         with contextlib.suppress(HostError):
-            self._directory.write(name, "".join(map_lines(self._entries(name))).encode())
+            self._directory.write(name, "".join(map_lines(self._maps[name])).encode())
             self._written.add(name)
 
     def _runs(self, config: ProxyConfig) -> bool:
-        """Whether the HAProxy that was found running has this configuration, on disk and loaded."""
-        on_disk = {state.HAPROXY_CONFIG: config.text.encode(), **config.files}
+        """Say whether the HAProxy that was found running has this configuration, on disk and loaded."""
+        on_disk = {paths.HAPROXY_CONFIG: config.text.encode(), **config.files}
         if any(self._directory.read(name) != content for name, content in on_disk.items()):
             return False
         self._processes()
@@ -142,33 +136,33 @@ class Proxy:
         for name, content in config.files.items():
             if self._directory.read(name) != content:
                 self._directory.write(name, content)
-        if self._directory.read(state.HAPROXY_CONFIG) == config.text.encode():
+        if self._directory.read(paths.HAPROXY_CONFIG) == config.text.encode():
             return
-        candidate = f"{state.HAPROXY_CONFIG}.candidate"
+        candidate = f"{paths.HAPROXY_CONFIG}.candidate"
         self._directory.write(candidate, config.text.encode())
         try:
             commands.run(["haproxy", "-c", "-f", candidate], directory=self._directory.path)
         except HostError as error:
             # What HAProxy quotes from a line may be a secret.
-            complaint = re.sub(r"'[^']*'|<[^>]*>", "'...'", str(error))
+            complaint = without_quotations(str(error))
             if "+LUA" not in commands.run(["haproxy", "-vv"]):
                 complaint = "it was built without Lua"
             self._refused = config, f"HAProxy refuses {self._directory.path / candidate}: {complaint}"
             raise HostError(self._refused[1]) from None
-        (self._directory.path / candidate).replace(self._directory.path / state.HAPROXY_CONFIG)
+        (self._directory.path / candidate).replace(self._directory.path / paths.HAPROXY_CONFIG)
 
     def _restart_as_it_was(self, running: bool) -> None:
         """The last good configuration is better than none. Its maps are replaced as soon as it is up."""
-        if not running and self._manage and (self._directory.path / state.HAPROXY_CONFIG).exists():
+        if not running and self._manage and (self._directory.path / paths.HAPROXY_CONFIG).exists():
             self._start()
 
     def _start(self) -> None:
         if not self._manage:
-            raise HostError("HAProxy is not running; start `doorstep proxy`")
-        self.service.start()
+            raise HostError("HAProxy is not running; start `doorstep proxy`, or read its log")
+        self.daemon.start()
         self._synced = set()
         workers = self._processes().workers
-        self.service.confirm()
+        self.daemon.confirm()
         if self.files_are_current:
             self._synced = set(workers)
         else:
@@ -180,13 +174,13 @@ class Proxy:
             self.master.ask("reload")
         after = self._processes(newer_than=before)
         if after.current == before.current:
-            raise HostError(f"HAProxy kept its old configuration: {self.service.last_words()}")
+            raise HostError(f"HAProxy kept its old configuration: {self.daemon.last_words()}")
         self.reloads += 1
         self._synced.update(filter(None, [after.current]))
         LOG.info("reloaded HAProxy")
 
     def _processes(self, newer_than: Processes | None = None) -> Processes:
-        """Waits out a start or a reload, during which the master does not answer."""
+        """Wait out a start or a reload, during which the master does not answer."""
         deadline = time.monotonic() + _START_SECONDS
         while True:
             try:
@@ -196,15 +190,8 @@ class Proxy:
                 problem = "HAProxy has no worker"
             except HostError as error:
                 problem = str(error)
-            if not self.service.is_running():
-                raise HostError(f"HAProxy has stopped: {self.service.last_words()}")
+            if not self.daemon.is_running():
+                raise HostError(self.daemon.failure() or "HAProxy has stopped")
             if time.monotonic() > deadline:
                 raise HostError(problem)
             time.sleep(0.005)
-
-
-def map_changes(before: Groups, after: Groups) -> tuple[dict[str, str], dict[str, str]]:
-    """The entries that differ, as they were and as they will be."""
-    owners = changed_keys(before, after)
-    old, new = ({pair for owner in owners for pair in groups.get(owner, {}).items()} for groups in (before, after))
-    return dict(old - new), dict(new - old)

@@ -1,6 +1,6 @@
 """Keeps the planned tripwires standing in the local OVSDB's server, after the agent's exit too.
 
-They fall with their connection. So an agent that exits leaves it to a `cat`, which the next agent
+They fall with their connection. So an agent that exits leaves it to a keeper, a `cat`, which the next agent
 ends once its own tripwires stand.
 """
 
@@ -9,9 +9,10 @@ import subprocess
 from collections.abc import Mapping
 from typing import Any
 
-from doorstep.agent.plan.tripwires import MAC_KEY, Tripwire
-from doorstep.common.changes import Follower
+from doorstep.agent.plan.tripwires import Tripwire
 from doorstep.common.config.settings import Settings
+from doorstep.common.model.difference import difference
+from doorstep.common.model.switch import MAC_KEY, VM_KEYS
 from doorstep.common.ovsdb import bridge
 from doorstep.common.ovsdb.database import Clauses, Operation, as_map, as_uuid, is_row
 from doorstep.common.ovsdb.standing import StandingOrders
@@ -19,7 +20,6 @@ from doorstep.common.system import daemons
 from doorstep.common.system.state import StateDirectory
 
 LOG = logging.getLogger(__name__)
-KEEPER = "tripwires"
 
 
 class Tripwires:
@@ -28,10 +28,10 @@ class Tripwires:
         beside = settings.ovs_rundir / "db.sock"
         remote = f"unix:{beside}" if not settings.ovsdb.startswith("unix:") and beside.exists() else settings.ovsdb
         self._server = StandingOrders("Open_vSwitch", remote)
-        self._keeper = daemons.Mark(KEEPER, directory)
+        self._keeper = daemons.Mark(daemons.TRIPWIRE_KEEPER, directory)
         self._keeper_is_needed = True
         self._wanted: Mapping[str, Tripwire] | None = None
-        self._placed = Follower[Tripwire]()
+        self._placed: Mapping[str, Tripwire] = {}
         self._orders: dict[str, list[int]] = {}
 
     def apply(self, wires: Mapping[str, Tripwire]) -> None:
@@ -73,27 +73,30 @@ class Tripwires:
             LOG.warning("no tripwire will stand until the next agent starts: %s", error)
 
     def _start_afresh(self) -> None:
-        self._placed, self._orders = Follower(), {}
+        self._placed, self._orders = {}, {}
         if self._wanted is not None:
             self._place(self._wanted, whole=True)
 
     def _place(self, wires: Mapping[str, Tripwire], whole: bool) -> None:
-        gone, come = self._placed.changes(wires)
+        (gone, come), self._placed = difference(self._placed, wires), wires
         outdated = [order for name in gone for order in self._orders.pop(name)]
         for name, wire in come.items():
-            self._orders[name] = [self._server.place(each) for each in _transactions(wire)]
+            self._orders[name] = [self._server.place(each) for each in transactions(wire)]
         for order in outdated:
             self._server.cancel(order)
         if whole:
             self._server.ask_confirmation()
 
 
-def _transactions(wire: Tripwire) -> list[list[Operation]]:
+def transactions(wire: Tripwire) -> list[list[Operation]]:
     """The server tries each at every commit. The first wait is one look-up, and spares it the scan in the second."""
-    gone = _wait([*is_row(wire.interface), ["external_ids", "includes", as_map(wire.owner)]], "==")
+    owner = {wire.owner_key: wire.owner} if wire.owner else {}
+    # Nova and libvirt name the same VM under different keys.
+    same_owner = dict.fromkeys(VM_KEYS, wire.owner) if wire.owner and wire.owner_key in VM_KEYS else owner
+    gone = _wait([*is_row(wire.interface), ["external_ids", "includes", as_map(owner)]], "==")
     newcomer = [
         ["external_ids", "includes", as_map({MAC_KEY: wire.mac})],
-        ["external_ids", "excludes", as_map(wire.same_owner)],
+        ["external_ids", "excludes", as_map(same_owner)],
         *(["_uuid", "!=", as_uuid(twin)] for twin in wire.twins),
     ]
     cut = bridge.detachment(wire.attachment)

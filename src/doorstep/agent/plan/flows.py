@@ -8,22 +8,24 @@ gets the advertisement. The gateway's kernel thus sees one neighbour for each po
 addresses a guest makes up.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from ipaddress import IPv6Address
 from typing import NamedTuple
 
-from doorstep.agent.plan import slots
+from doorstep.agent.plan.slots import Slot
+from doorstep.agent.snapshot import Port
+from doorstep.common.contracts.devices import MetadataPort
 from doorstep.common.model.addresses import (
     GATEWAY_MAC,
     LINK_LOCAL,
     METADATA_V4,
     METADATA_V6,
     POOL_MAC,
+    is_ipv4,
     slot_v4,
     slot_v6,
 )
-from doorstep.common.model.ports import MetadataPort, Port
 
 _RESETS, _NEIGHBOURS, _FIXED, _BROAD = (f"priority={number}" for number in (400, 300, 200, 100))
 _UPPER_HALF = "ffff:ffff:ffff:ffff::"
@@ -32,7 +34,7 @@ SOLICITATION = f"icmp6,icmp_type=135,icmp_code=0,nd_target={METADATA_V6}"
 
 class Flow(NamedTuple):
     cookie: int
-    # With its priority: what a strict delete needs.
+    # This includes the priority, which a strict delete needs.
     match: str
     actions: str
 
@@ -40,19 +42,15 @@ class Flow(NamedTuple):
         return f"cookie={self.cookie:#x},table=0,{self.match},actions={self.actions}"
 
 
-class Lease(NamedTuple):
-    address: str
-    claim: int
-    slot: int
-
-    @property
-    def cookie(self) -> int:
-        return slots.cookie(self.claim, self.slot)
+# Flows are grouped by the ID of their port.
+FlowGroups = Mapping[str, tuple[Flow, ...]]
+# This group has the flows that belong to no port. No port can have this name.
+SHARED = " shared"
 
 
-def token_of(leases: Sequence[Lease]) -> str:
-    """A MAC that names a port on a patch link, where the number of its own port is lost."""
-    return "0e:" + leases[0].claim.to_bytes(5).hex(":")
+def label_mac(slots: Sequence[Slot]) -> str:
+    """Return a MAC that labels a port's frames on a patch link, where the number of its own port is lost."""
+    return "0e:" + slots[0].owner.to_bytes(5).hex(":")
 
 
 def gateway_flows(gateway: int) -> tuple[Flow, ...]:
@@ -67,59 +65,59 @@ def gateway_flows(gateway: int) -> tuple[Flow, ...]:
 
 @dataclass(frozen=True, slots=True)
 class _Path:
-    """Fragments that all of one port's flows share."""
+    """All of one port's flows share these fragments."""
 
     from_guest: str
     from_gateway: str
     to_gateway: str
-    # The MAC that the guest knows Doorstep by, and the one that leaves br-doorstep.
-    face: str
+    # The guest knows Doorstep by the first MAC, and replies leave br-doorstep from the second.
+    service_mac: str
     reply_from: str
     to_guest: str
 
 
-def port_flows(port: Port, leases: Sequence[Lease], attachment: int, gateway: int) -> tuple[Flow, ...]:
+def port_flows(port: Port, slots: Sequence[Slot], attachment: int, gateway: int) -> tuple[Flow, ...]:
     from_guest = f"in_port={attachment},dl_src={port.mac},vlan_tci=0/0x1fff"
-    if isinstance(port.way_in, MetadataPort):
-        face = reply_from = port.way_in.mac
+    if isinstance(port.ingress, MetadataPort):
+        service_mac = reply_from = port.ingress.mac
     else:
-        face, reply_from = GATEWAY_MAC, token_of(leases)
+        service_mac, reply_from = GATEWAY_MAC, label_mac(slots)
         from_guest += f",dl_dst={reply_from}"
     path = _Path(
         from_guest=from_guest,
         from_gateway=f"in_port={gateway}",
         to_gateway=f"set_field:{POOL_MAC}->eth_src,set_field:{GATEWAY_MAC}->eth_dst,output:{gateway}",
-        face=face,
+        service_mac=service_mac,
         reply_from=reply_from,
         to_guest=f"set_field:{reply_from}->eth_src,set_field:{port.mac}->eth_dst,output:{attachment}",
     )
-    flows = [*_arp(port, path, leases[0].cookie), *_discovery(path, leases[0])]
-    for lease in leases:
-        flows += _translation(path, lease)
+    flows = [*_arp(port, path, slots[0].cookie), *_discovery(path, slots[0])]
+    for slot in slots:
+        flows += _translation(path, slot)
     return tuple(flows)
 
 
-def _translation(path: _Path, lease: Lease) -> Iterator[Flow]:
-    if lease.address == LINK_LOCAL:
-        band, guest, stand_in = _BROAD, f"fe80::/{_UPPER_HALF}", f"{slot_v6(lease.slot)}/{_UPPER_HALF}"
+def _translation(path: _Path, slot: Slot) -> Iterator[Flow]:
+    if slot.address == LINK_LOCAL:
+        band, guest, translated = _BROAD, f"fe80::/{_UPPER_HALF}", f"{slot_v6(slot.number)}/{_UPPER_HALF}"
     else:
-        band, guest = _FIXED, lease.address
-        stand_in = slot_v4(lease.slot) if "." in guest else slot_v6(lease.slot, "1")
-    ip, metadata = ("ip", METADATA_V4) if "." in guest else ("ipv6", METADATA_V6)
+        band, guest = _FIXED, slot.address
+        translated = slot_v4(slot.number) if is_ipv4(guest) else slot_v6(slot.number, "1")
+    ip, metadata = ("ip", METADATA_V4) if is_ipv4(guest) else ("ipv6", METADATA_V6)
     yield Flow(
-        lease.cookie,
+        slot.cookie,
         f"{band},{path.from_guest},{ip},{ip}_src={guest},{ip}_dst={metadata}",
-        f"{_rewrite(f'{ip}_src', stand_in)},{path.to_gateway}",
+        f"{_rewrite(f'{ip}_src', translated)},{path.to_gateway}",
     )
     yield Flow(
-        lease.cookie,
-        f"{band},{path.from_gateway},{ip},{ip}_dst={stand_in}",
+        slot.cookie,
+        f"{band},{path.from_gateway},{ip},{ip}_dst={translated}",
         f"{_rewrite(f'{ip}_dst', guest)},{path.to_guest}",
     )
 
 
 def _rewrite(field: str, value: str) -> str:
-    """In the form that the switch gives back, or the audit would take every such flow for changed."""
+    """Write the action in the form that the switch gives back, or the audit would take every such flow for changed."""
     address, _, mask = value.partition("/")
     return f"load:{int(IPv6Address(address)) >> 64:#x}->{field}[64..127]" if mask else f"set_field:{address}->{field}"
 
@@ -127,26 +125,26 @@ def _rewrite(field: str, value: str) -> str:
 def _arp(port: Port, path: _Path, cookie: int) -> Iterator[Flow]:
     answer = (
         "push:arp_tpa,move:arp_spa->arp_tpa,pop:arp_spa,set_field:2->arp_op,"
-        f"set_field:{path.face}->arp_sha,set_field:{port.mac}->arp_tha,"
+        f"set_field:{path.service_mac}->arp_sha,set_field:{port.mac}->arp_tha,"
         f"set_field:{path.reply_from}->eth_src,set_field:{port.mac}->eth_dst,in_port"
     )
     for address in dict.fromkeys((METADATA_V4, *port.next_hops)):
         yield Flow(cookie, f"{_NEIGHBOURS},{path.from_guest},arp,arp_op=1,arp_tpa={address}", answer)
 
 
-def _discovery(path: _Path, lease: Lease) -> Iterator[Flow]:
-    asker = slot_v6(lease.slot, "1")
+def _discovery(path: _Path, slot: Slot) -> Iterator[Flow]:
+    asker = slot_v6(slot.number, "1")
     remember = (
-        f"learn(table=1,cookie={lease.slot:#x},delete_learned,eth_type=0x86dd,ipv6_dst={asker},"
+        f"learn(table=1,cookie={slot.number:#x},delete_learned,eth_type=0x86dd,ipv6_dst={asker},"
         "load:ipv6_src[]->ipv6_dst[])"
     )
     yield Flow(
-        lease.cookie,
+        slot.cookie,
         f"{_NEIGHBOURS},{path.from_guest},{SOLICITATION}",
         f"{remember},set_field:{asker}->ipv6_src,set_field:{POOL_MAC}->nd_sll,{path.to_gateway}",
     )
     yield Flow(
-        lease.cookie,
+        slot.cookie,
         f"{_NEIGHBOURS},{path.from_gateway},icmp6,icmp_type=136,icmp_code=0,ipv6_dst={asker}",
-        f"resubmit(,1),set_field:{path.face}->nd_tll,{path.to_guest}",
+        f"resubmit(,1),set_field:{path.service_mac}->nd_tll,{path.to_guest}",
     )

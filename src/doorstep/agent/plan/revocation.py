@@ -1,10 +1,10 @@
 """Which of the gateway's connections a plan no longer allows."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from doorstep.agent.plan.channels import Listener
-from doorstep.agent.plan.guests import Guest
+from doorstep.agent.plan.host import Plan
+from doorstep.common.contracts.grants import is_granted
 
 
 class Connection(NamedTuple):
@@ -12,30 +12,26 @@ class Connection(NamedTuple):
     port: int
     peer: str
     peer_port: int
-    # Not yet in TIME-WAIT, where nothing more is sent.
+    # This is false in TIME-WAIT, where nothing more is sent.
     is_open: bool
 
 
-def forbidden(
-    connections: Iterable[Connection], guests: Iterable[Guest], listeners: Sequence[Listener]
-) -> list[Connection]:
-    owners = {lease.slot: guest.port for guest in guests for lease in guest.leases}
-    by_port = _by_tcp_port(listeners)
+def forbidden(connections: Iterable[Connection], plan: Plan) -> list[Connection]:
+    guests = {slot.number: each.port for each in plan.ports.values() for slot in each.slots}
+    listeners = _by_tcp_port(plan)
 
     def is_allowed(connection: Connection) -> bool:
-        owner, listener = owners.get(connection.slot), by_port.get(connection.port)
-        return owner is not None and (connection.port == 80 or (listener is not None and listener.is_open_to(owner)))
+        guest, listener = guests.get(connection.slot), listeners.get(connection.port, "")
+        return guest is not None and (connection.port == 80 or is_granted(plan.table.grants, listener, guest))
 
     return [each for each in connections if each.is_open and not is_allowed(each)]
 
 
-def retired_ports(before: Sequence[Listener], after: Sequence[Listener]) -> set[int]:
-    """The ports that have passed from one channel to another."""
-    if before is after:
-        return set()
+def reassigned_ports(before: Plan, after: Plan) -> set[int]:
+    """Return the TCP ports that have passed from one channel to another."""
     old, new = _by_tcp_port(before), _by_tcp_port(after)
-    return {port for port in old.keys() & new.keys() if old[port].name != new[port].name}
+    return {port for port in old.keys() & new.keys() if old[port] != new[port]}
 
 
-def _by_tcp_port(listeners: Sequence[Listener]) -> dict[int, Listener]:
-    return {each.channel.port: each for each in listeners if each.channel.transport == "tcp"}
+def _by_tcp_port(plan: Plan) -> dict[int, str]:
+    return {each.port: listener for listener, each in plan.table.channels.items() if each.protocol != "udp"}

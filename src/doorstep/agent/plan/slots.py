@@ -1,54 +1,82 @@
-"""Which slot stands in for which guest address.
+"""Which slot stands for which guest address.
 
-A claim is a hash of an address and its whole identity, so a port that moves to another instance
-gets another slot. The cookie of each flow holds its claim and slot: the switch is the only store
-of slots, and it cannot disagree with itself.
+A slot's owner is a hash of an address and its port's whole identity, so a port that moves to another
+instance gets another slot. The cookie of each flow holds its owner and slot. The switch is thus the
+only store of slots, and it cannot disagree with itself.
 """
 
 import hashlib
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
+from typing import NamedTuple
 
+from msgspec import Struct
+
+from doorstep.agent.snapshot import Port
 from doorstep.common.model.addresses import LINK_LOCAL, SLOT_COUNT
-from doorstep.common.model.ports import Port
 
 # The top byte of a cookie is the version of its layout.
 _COOKIE_V1 = 0xD1
-_CLAIM_BYTES = 5
+_OWNER_BYTES = 5
 
 
-def claims_of(port: Port) -> tuple[tuple[str, int], ...]:
-    """(address, claim) for the link-local addresses, then for each fixed address."""
+class Slot(NamedTuple):
+    address: str
+    owner: int
+    number: int
+
+    @property
+    def cookie(self) -> int:
+        return _cookie(self.owner, self.number)
+
+
+class SlotPool(Struct, frozen=True):
+    """A slot gets no new owner until the last connection of its old one has gone."""
+
+    # Each owner maps to its slot's number.
+    assigned: Mapping[int, int]
+    # These slots have lost their owner, and may still have connections.
+    draining: frozenset[int] = frozenset()
+
+    @classmethod
+    def recovered(cls, cookies: Iterable[int], connected: Set[int]) -> "SlotPool":
+        """Rebuild the pool from the switch's cookies and the slots that have connections."""
+        ours = (cookie for cookie in cookies if cookie >> 56 == _COOKIE_V1)
+        assigned = {cookie >> 16 & (1 << 8 * _OWNER_BYTES) - 1: cookie & 0xFFFF for cookie in ours}
+        return cls(assigned, frozenset(connected).difference(assigned.values()))
+
+    def given_to(self, owners: Set[int]) -> "SlotPool":
+        """Keep these owners' slots, give the new owners free ones, and start draining the rest.
+
+        An owner is left out if no slot is free.
+        """
+        assigned = dict(self.assigned)
+        draining = self.draining.union(map(assigned.pop, assigned.keys() - owners))
+        new = sorted(owners - assigned.keys())
+        taken = {*assigned.values(), *draining} if new else set()
+        for owner in new[: SLOT_COUNT - len(taken)]:
+            number = owner % SLOT_COUNT + 1
+            while number in taken:
+                number = number % SLOT_COUNT + 1
+            assigned[owner] = number
+            taken.add(number)
+        return SlotPool(assigned, draining)
+
+    def drained(self, connected: Set[int]) -> "SlotPool":
+        """Free the draining slots that have no connection left."""
+        return SlotPool(self.assigned, self.draining & connected)
+
+    def cookies_lost_in(self, later: "SlotPool") -> set[int]:
+        return {_cookie(owner, self.assigned[owner]) for owner in self.assigned.keys() - later.assigned.keys()}
+
+
+def owners_of(port: Port) -> dict[str, int]:
+    """Return the owner for the port's link-local addresses, and then for each fixed address."""
     identity = f"{port.port_id} {port.instance_id} {port.project_id} {port.network_id} {port.mac}"
-    return tuple(
-        (address, int.from_bytes(hashlib.sha256(f"{identity} {address}".encode()).digest()[:_CLAIM_BYTES]))
+    return {
+        address: int.from_bytes(hashlib.sha256(f"{identity} {address}".encode()).digest()[:_OWNER_BYTES])
         for address in (LINK_LOCAL, *port.addresses)
-    )
+    }
 
 
-def assign(claims: Iterable[int], held: Mapping[int, int], reserved: Container[int]) -> dict[int, int]:
-    """Keep the slots that are held, and give new claims slots that nobody has just left.
-
-    A claim is left out if the pool is full.
-    """
-    slots = {claim: held.get(claim, 0) for claim in claims}
-    new = [claim for claim, slot in slots.items() if not slot]
-    taken = set(held.values()) if new else set()
-    full = False
-    for claim in new:
-        candidates = ((claim + step) % SLOT_COUNT + 1 for step in range(0 if full else SLOT_COUNT))
-        slot = next((slot for slot in candidates if slot not in taken and slot not in reserved), None)
-        if slot is None:
-            full = True
-            del slots[claim]
-        else:
-            slots[claim] = slot
-            taken.add(slot)
-    return slots
-
-
-def cookie(claim: int, slot: int) -> int:
-    return _COOKIE_V1 << 56 | claim << 16 | slot
-
-
-def from_cookies(cookies: Iterable[int]) -> dict[int, int]:
-    return {value >> 16 & (1 << 8 * _CLAIM_BYTES) - 1: value & 0xFFFF for value in cookies if value >> 56 == _COOKIE_V1}
+def _cookie(owner: int, number: int) -> int:
+    return _COOKIE_V1 << 56 | owner << 16 | number

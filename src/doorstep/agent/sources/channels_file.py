@@ -6,37 +6,28 @@ import logging
 from pathlib import Path
 
 from doorstep.common.config import files
-from doorstep.common.config.channels_file import MAX_BYTES, EmptyFileError, parse_channels_file
+from doorstep.common.config.channels_file import EmptyFileError, load
+from doorstep.common.contracts import paths
 from doorstep.common.errors import HostError, InputError
 from doorstep.common.model.channels import Channel
-from doorstep.common.system import state
 from doorstep.common.system.state import StateDirectory
 
 LOG = logging.getLogger(__name__)
 
 
-def load(path: Path) -> tuple[bytes, tuple[Channel, ...]]:
-    data = files.read(path, MAX_BYTES)
-    try:
-        return data, parse_channels_file(data)
-    except InputError as error:
-        error.args = (f"{path}: {error}",)
-        raise
-
-
 class ChannelsFile:
     def __init__(self, directory: StateDirectory) -> None:
         self.channels: tuple[Channel, ...] = ()
-        # Why the file as it now stands is not in force.
+        # This says why the file as it now stands is not in force.
         self.refusal: str | None = None
-        # The SHA-256 of the content in force, which a deployment tool can wait for.
+        # This is the SHA-256 of the content in force, which a deployment tool can wait for.
         self.digest: str | None = None
         self._directory = directory
         self._watch = files.FileWatch()
         self._unsaved: bytes | None = None
         self._starting = True
         with contextlib.suppress(InputError):
-            data, self.channels = load(directory.path / state.LAST_GOOD_CHANNELS)
+            data, self.channels = load(directory.path / paths.LAST_GOOD_CHANNELS)
             self.digest = hashlib.sha256(data).hexdigest()
 
     def follow(self, path: Path | None) -> None:
@@ -52,7 +43,7 @@ class ChannelsFile:
         self._starting = False
         if self._unsaved is not None:
             with contextlib.suppress(HostError):
-                self._directory.write(state.LAST_GOOD_CHANNELS, self._unsaved, durable=True)
+                self._directory.write(paths.LAST_GOOD_CHANNELS, self._unsaved, durable=True)
                 self._unsaved = None
 
     def _take(self, path: Path) -> None:

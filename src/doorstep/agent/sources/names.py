@@ -6,12 +6,13 @@ import json
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
-from doorstep.agent.plan.channels import Addresses
+from doorstep.common.contracts import paths
 from doorstep.common.errors import HostError
-from doorstep.common.system import state
 from doorstep.common.system.state import StateDirectory
+
+Addresses = Mapping[str, tuple[str, ...]]
 
 REFRESH_SECONDS = 30.0
 RETRY_SECONDS = 2.0
@@ -32,7 +33,7 @@ class Names:
         self._threads: dict[str, threading.Thread] = {}
 
     def resolve(self, names: Iterable[str]) -> Addresses:
-        """The same object until an address changes. A name that has none is absent."""
+        """Return the same object until an address changes. A name that has none is absent."""
         now = time.monotonic()
         self._due = {name: self._due.get(name, 0.0) for name in names}
         self._threads = {name: thread for name, thread in self._threads.items() if thread.is_alive()}
@@ -47,7 +48,7 @@ class Names:
         if current != self._published:
             self._published = current
             with contextlib.suppress(HostError):
-                self._directory.write(state.RESOLVED_NAMES, json.dumps(current).encode())
+                self._directory.write(paths.RESOLVED_NAMES, json.dumps(current).encode())
         return self._published
 
     def first_address(self, name: str) -> str | None:
@@ -67,14 +68,14 @@ class Names:
 
     def _load(self) -> dict[str, tuple[str, ...]]:
         try:
-            stored = json.loads(self._directory.read(state.RESOLVED_NAMES) or "{}")
+            stored = json.loads(self._directory.read(paths.RESOLVED_NAMES) or "{}")
             return {name: _usable(addresses) for name, addresses in stored.items()}
         except (ValueError, TypeError, AttributeError, OSError):
             return {}
 
 
 def _usable(addresses: Iterable[str]) -> tuple[str, ...]:
-    """Sorted, so that a server that rotates its answers causes no reload."""
+    """Sort the addresses, so that a server that rotates its answers causes no reload."""
     parsed = {ipaddress.ip_address(address) for address in addresses if "%" not in address}
     ordered = sorted((each for each in parsed if not each.is_unspecified), key=lambda each: (each.version, each))
     return tuple(map(str, ordered[:MAX_ADDRESSES]))

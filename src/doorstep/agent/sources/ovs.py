@@ -1,85 +1,74 @@
 """The ovs driver's source: the facts that Neutron's agent or `doorstep port add` put on local ports."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from typing import Any
 
-from doorstep.common.changes import Follower, Memo, Ties, patched
+from doorstep.agent.cache import PortCache
+from doorstep.agent.snapshot import Port, Skipped, Snapshot, Trunk, addresses_of, checked_instance
 from doorstep.common.contracts import records
+from doorstep.common.contracts.devices import BridgePort
 from doorstep.common.contracts.records import PortFacts
+from doorstep.common.contracts.troubles import Trouble
 from doorstep.common.errors import InputError
 from doorstep.common.model import text
-from doorstep.common.model.ports import BridgePort, Port, Skipped, Snapshot, Trunk, addresses_of, checked_instance
 from doorstep.common.model.switch import Interface, Switch
 
 
 class OvsSource:
+    """It reads only the local switch, so it has no connection of its own to wait for or to lose."""
+
+    driver = "ovs"
+
     def __init__(self) -> None:
-        self._interfaces = Follower[Interface]()
-        self._ties = Ties()
-        self._facts = Memo(_facts)
-        # The port that each interface gave.
-        self._port_ids: dict[str, str] = {}
+        self._cache = PortCache()
+        self._switch: Switch | None = None
         self._snapshot = Snapshot()
 
     def snapshot(self, switch: Switch) -> Snapshot:
-        """The same object until something changes."""
-        gone, come = self._interfaces.changes(switch.interfaces)
-        names = self._ties.retie({name: self._ties_of(come.get(name)) for name in gone | come})
-        stale = [self._port_ids.pop(name) for name in names if name in self._port_ids]
-        fresh = self._read([switch.interfaces[name] for name in names if name in switch.interfaces])
-        self._facts.end_round(names)
-        ports, channels = patched(self._snapshot.ports, stale, fresh), switch.external_ids.get(records.CHANNELS_KEY)
-        if ports is not self._snapshot.ports or channels != self._snapshot.api_channels:
-            self._snapshot = Snapshot(ports, channels)
+        if switch is not self._switch:
+            self._switch, self._snapshot = switch, read_snapshot(switch, self._cache)
         return self._snapshot
 
-    def _facts_on(self, interface: Interface) -> PortFacts | str | None:
-        record = interface.port_external_ids.get(records.FACTS_KEY)
-        return None if record is None else self._facts(interface.name, record)
+    def wait(self, poller: Any) -> None:
+        pass
 
-    def _ties_of(self, interface: Interface | None) -> list[Hashable]:
-        """Every ID that its port may be listed under."""
-        if interface is None:
-            return []
-        facts = self._facts_on(interface)
-        return [interface.iface_id or interface.name, *([facts.port_id] if isinstance(facts, PortFacts) else ())]
+    def troubles(self) -> list[Trouble]:
+        return []
 
-    def _read(self, interfaces: list[Interface]) -> Mapping[str, Port | Skipped]:
-        # On a trunk, only the tap on the trunk's own bridge names the VM.
-        vm_ids = {each.iface_id: each.vm_id for each in interfaces if each.iface_id and each.vm_id}
-        found = defaultdict(list)
-        for interface in interfaces:
-            if (facts := self._facts_on(interface)) is not None:
-                port = _port(interface, facts, interface.vm_id or vm_ids.get(interface.iface_id or ""))
-                self._port_ids[interface.name] = port.port_id
-                found[port.port_id].append(port)
-        return {port_id: _only(each) for port_id, each in found.items()}
+    def report_alive(self) -> None:
+        pass
 
 
-def _facts(record: str) -> PortFacts | str:
-    """Or why they cannot be read."""
-    try:
-        return records.decode_facts(record)
-    except InputError as error:
-        return str(error)
+def read_snapshot(switch: Switch, cache: PortCache) -> Snapshot:
+    interfaces = switch.interfaces.values()
+    # On a trunk, only the tap on the trunk's own bridge names the VM.
+    vm_ids = {each.iface_id: each.vm_id for each in interfaces if each.iface_id and each.vm_id}
+    found = defaultdict(list)
+    for interface in interfaces:
+        if interface.facts is not None:
+            port = cache.get(interface.name, _port, interface, interface.vm_id or vm_ids.get(interface.iface_id or ""))
+            found[port.port_id].append(port)
+    cache.end_pass()
+    ports = {port_id: each[0] if len(each) == 1 else _choose(each) for port_id, each in found.items()}
+    return Snapshot(ports, switch.external_ids.get(records.CHANNELS_KEY))
 
 
-def _only(namesakes: list[Port | Skipped]) -> Port | Skipped:
+def _choose(namesakes: list[Port | Skipped]) -> Port | Skipped:
+    """Of several interfaces with one port's facts, serve one only if the others are dead."""
+    namesakes = sorted(namesakes, key=lambda each: each.interface or "")
     usable = [each for each in namesakes if isinstance(each, Port)]
     if len(usable) > 1:
         first, second = usable[:2]
-        return Skipped(
-            first.port_id, f"its facts are on both {first.interface} and {second.interface}", first.instance_id
-        )
+        reason = f"its facts are on both {first.interface} and {second.interface}"
+        return Skipped(first.port_id, reason, first.instance_id)
     return (usable or namesakes)[0]
 
 
-def _port(interface: Interface, facts: PortFacts | str, vm_id: str | None) -> Port | Skipped:
-    way_in = BridgePort(interface.bridge, interface.ofport) if interface.is_open and interface.ofport else None
+def _port(interface: Interface, vm_id: str | None) -> Port | Skipped:
+    ingress = BridgePort(interface.bridge, interface.ofport) if interface.is_open and interface.ofport else None
     port_id, device_id = interface.iface_id or interface.name, None
     try:
-        if isinstance(facts, str):
-            raise InputError(facts)
+        facts = records.decode_facts(interface.facts or "")
         if interface.iface_id and interface.iface_id.lower() != facts.port_id.lower() and facts.origin != "local":
             raise InputError(f"its interface still carries the facts of port {facts.port_id}")
         port_id, device_id = facts.port_id, facts.device_id or None
@@ -87,8 +76,8 @@ def _port(interface: Interface, facts: PortFacts | str, vm_id: str | None) -> Po
             raise InputError("the port is administratively down")
         instance_id, vouched = _instance(facts, vm_id)
     except InputError as error:
-        return Skipped(port_id, str(error), device_id, interface.name, way_in)
-    if way_in is None:
+        return Skipped(port_id, str(error), device_id, interface.name, ingress)
+    if ingress is None:
         reason = f"Open vSwitch has not opened interface {interface.name}"
         return Skipped(port_id, reason, instance_id, interface.name, waiting=True)
     return Port(
@@ -97,7 +86,7 @@ def _port(interface: Interface, facts: PortFacts | str, vm_id: str | None) -> Po
         network_id=facts.network_id,
         mac=facts.mac,
         addresses=addresses_of(facts.cidrs),
-        way_in=way_in,
+        ingress=ingress,
         instance_id=instance_id,
         vouched=vouched,
         interface=interface.name,

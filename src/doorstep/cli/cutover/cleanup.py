@@ -10,23 +10,21 @@ import shutil
 import time
 from collections.abc import Callable
 
-from doorstep.agent import liveness
-from doorstep.agent.host import tripwires
-from doorstep.agent.host.flow_table import FlowTable
-from doorstep.agent.plan import wiring
 from doorstep.common.config.settings import Settings
-from doorstep.common.contracts import records
+from doorstep.common.contracts import liveness, paths, records
+from doorstep.common.contracts.devices import BRIDGE, OUTER_PATCH
 from doorstep.common.errors import DoorstepError, HostError, InputError
-from doorstep.common.model.switch import BRIDGE, Interface, Switch
+from doorstep.common.model.switch import Interface, Switch
 from doorstep.common.ovsdb import bridge, southbound
 from doorstep.common.ovsdb.database import Operation, edit_map, is_row
 from doorstep.common.ovsdb.local import AGENT_LOCK, LocalDatabase
-from doorstep.common.system import links, state, stock_agent
-from doorstep.common.system.daemons import HAPROXY, RESPONDER, Mark, Program, Service
+from doorstep.common.system import links, stock_agent
+from doorstep.common.system.daemons import HAPROXY, RESPONDER, TRIPWIRE_KEEPER, Daemon, Mark, Program
 from doorstep.common.system.gateway import Gateway
+from doorstep.common.system.openflow import BridgeFlows
 from doorstep.common.system.state import StateDirectory
 
-_AGENT = Program("agent", state.AGENT_SOCKET, list)
+_AGENT = Program("agent", paths.AGENT_SOCKET, list)
 _SWITCH_SECONDS = 10.0
 # A process that is starting holds its lock before it has a socket.
 _START_SECONDS = 5.0
@@ -40,17 +38,17 @@ def clean_up(settings: Settings, say: Callable[[str], None]) -> None:
         if directory.path.is_dir():
             _require_within_reach(directory)
             _stop(_AGENT, directory, held, say)
-        if not local.database.claim(AGENT_LOCK):
+        if not local.database.acquire(AGENT_LOCK):
             raise HostError("an agent with another state_path is running here; give cleanup that agent's --config-file")
         switch = local.connect()
         _remove_steering(settings, switch, say)
         _remove_from_switch(local, switch, say)
         if directory.path.is_dir():
             # Without its file, a service that its manager restarts only waits.
-            for program, file in ((HAPROXY, state.HAPROXY_CONFIG), (RESPONDER, state.RESPONDER_TABLE)):
+            for program, file in ((HAPROXY, paths.HAPROXY_CONFIG), (RESPONDER, paths.RESPONDER_TABLE)):
                 (directory.path / file).unlink(missing_ok=True)
                 _stop(program, directory, held, say)
-        for name in (HAPROXY.name, RESPONDER.name, tripwires.KEEPER):
+        for name in (HAPROXY.name, RESPONDER.name, TRIPWIRE_KEEPER):
             Mark(name, directory).end_processes()
         _remove_devices(settings, say)
         _restore_liveness(settings, directory, switch, say)
@@ -62,34 +60,34 @@ def clean_up(settings: Settings, say: Callable[[str], None]) -> None:
 def _require_within_reach(directory: StateDirectory) -> None:
     """Before anything is changed, so that a refusal leaves guests served."""
     deadline = time.monotonic() + _START_SECONDS
-    for service in (Service(program, directory) for program in (_AGENT, HAPROXY, RESPONDER)):
-        while service.is_running() and service.pid() is None:
+    for daemon in (Daemon(program, directory) for program in (_AGENT, HAPROXY, RESPONDER)):
+        while daemon.is_running() and daemon.pid() is None:
             if time.monotonic() > deadline:
-                raise HostError(f"{service.program.name} runs where it cannot be signalled; stop its container first")
+                raise HostError(f"{daemon.program.name} runs where it cannot be signalled; stop its container first")
             time.sleep(0.05)
 
 
 def _stop(program: Program, directory: StateDirectory, held: contextlib.ExitStack, say: Callable[[str], None]) -> None:
     """Its lock is then held to the end, so that nothing starts it again meanwhile."""
-    service = Service(program, directory)
-    if service.is_running():
-        service.stop()
+    daemon = Daemon(program, directory)
+    if daemon.is_running():
+        daemon.stop()
         say(f"stopped {program.name}")
-    held.callback(os.close, directory.claim(program.name))
+    held.callback(os.close, directory.acquire(program.name))
 
 
 def _remove_steering(settings: Settings, switch: Switch, say: Callable[[str], None]) -> None:
-    steered = {each.bridge for name, each in switch.own_interfaces.items() if wiring.is_outer_patch(name)}
+    steered = {each.bridge for name, each in switch.own_interfaces.items() if name.startswith(OUTER_PATCH)}
     for name in sorted(switch.bridges.keys() - {BRIDGE}):
-        with contextlib.closing(FlowTable(settings.ovs_rundir, name, records.STEERING_COOKIE)) as table:
-            try:
-                if table.cookies():
-                    table.apply({})
-                    say(f"removed Doorstep's flows from {name}")
-            except HostError:
-                # Someone else's bridge need not speak OpenFlow 1.3, and a stopped switch has no flows.
-                if name in steered and (settings.ovs_rundir / f"{name}.mgmt").exists():
-                    raise
+        flows = BridgeFlows(settings.ovs_rundir, name, records.STEERING_COOKIE)
+        try:
+            if flows.cookies():
+                flows.bundle([f"delete {flows.scope}"])
+                say(f"removed Doorstep's flows from {name}")
+        except HostError:
+            # Someone else's bridge need not speak OpenFlow 1.3, and a stopped switch has no flows.
+            if name in steered and flows.socket.exists():
+                raise
 
 
 def _remove_from_switch(local: LocalDatabase, switch: Switch, say: Callable[[str], None]) -> None:
@@ -105,10 +103,9 @@ def _remove_from_switch(local: LocalDatabase, switch: Switch, say: Callable[[str
 
 def _erase_records(interface: Interface) -> list[Operation]:
     """Facts that Neutron's agent wrote stay: it would not write them again for a Doorstep that came back."""
-    ids = interface.port_external_ids
-    keys = [records.READY_KEY] if records.READY_KEY in ids else []
+    keys = [] if interface.acknowledgement is None else [records.READY_KEY]
     with contextlib.suppress(InputError):
-        if records.decode_facts(ids.get(records.FACTS_KEY, "")).origin == "local":
+        if records.decode_facts(interface.facts or "").origin == "local":
             keys.append(records.FACTS_KEY)
     return [edit_map("Port", is_row(interface.port_uuid), "external_ids", dict.fromkeys(keys))] if keys else []
 
@@ -124,7 +121,7 @@ def _remove_devices(settings: Settings, say: Callable[[str], None]) -> None:
 def _restore_liveness(
     settings: Settings, directory: StateDirectory, switch: Switch, say: Callable[[str], None]
 ) -> None:
-    saved = directory.read(state.EARLIER_LIVENESS)
+    saved = directory.read(paths.EARLIER_LIVENESS)
     running = stock_agent.find()
     # That agent writes the very keys that Doorstep does, and they are its own again.
     if saved is None or (running and running.program == stock_agent.METADATA_AGENT):

@@ -11,7 +11,7 @@ from doorstep.common.config.loader import ConfigSource
 def takeover(source: ConfigSource, arguments: argparse.Namespace) -> int:
     steps = Takeover(source.load(), Orders(arguments.start, arguments.stop, arguments.wait), output.say)
     if arguments.dry_run:
-        steps.rehearse()
+        steps.describe()
     else:
         steps.perform()
     return 0

@@ -17,7 +17,9 @@ from dataclasses import dataclass
 from doorstep.cli.cutover import leftovers
 from doorstep.cli.cutover.leftovers import Leftover
 from doorstep.common.config.settings import Settings
-from doorstep.common.contracts.table import Json
+from doorstep.common.contracts import paths
+from doorstep.common.contracts.report import Report, SkippedPort
+from doorstep.common.contracts.troubles import Code
 from doorstep.common.errors import HostError, InputError
 from doorstep.common.health import agent_report, examination
 from doorstep.common.ovsdb import bridge
@@ -26,7 +28,7 @@ from doorstep.common.system import commands, stock_agent
 from doorstep.common.system.state import StateDirectory
 
 # The stock agent has no channels, so their troubles are no reason to stay with it.
-_HARMLESS = ("stock_agent", "channel_down", "channel_clash", "api_channel_refused")
+_HARMLESS = (Code.STOCK_AGENT, Code.CHANNEL_DOWN, Code.CHANNEL_CLASH, Code.API_CHANNEL_REFUSED)
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,8 +48,8 @@ class Takeover:
         if (settings.driver or switch.default_driver) != "ovn":
             raise InputError("only OVN hosts need a takeover; here, guests move to Doorstep as soon as its agent runs")
 
-    def rehearse(self) -> None:
-        report, rival = agent_report.live(self._directory), stock_agent.find()
+    def describe(self) -> None:
+        report, stock = agent_report.live(self._directory), stock_agent.find()
         if report:
             self._require_readiness(0)
         else:
@@ -56,8 +58,8 @@ class Takeover:
         found = self._leftovers(report)
         for each in found:
             self._say(f"would detach {each.interface}")
-        if rival:
-            self._say(f"would stop {rival} {_by('--stop', self._orders.stop)}")
+        if stock:
+            self._say(f"would stop {stock} {_by('--stop', self._orders.stop)}")
         for each in (each for each in found if each.namespace):
             pids = ", ".join(map(str, leftovers.proxies([each]))) or "none"
             self._say(f"would remove namespace {each.namespace} and stop its proxy (process {pids})")
@@ -65,18 +67,18 @@ class Takeover:
 
     def perform(self) -> None:
         is_running = agent_report.live(self._directory) is not None
-        if (rival := stock_agent.find()) and not self._stop:
-            raise InputError(f"{rival} is running; give --stop a command that stops it for good")
+        if (stock := stock_agent.find()) and not self._stop:
+            raise InputError(f"{stock} is running; give --stop a command that stops it for good")
         if not is_running and not self._start:
             raise InputError("Doorstep's agent is not running; give --start a command that starts it")
         self._directory.create()
-        lock = self._directory.claim(stock_agent.TAKEOVER_LOCK)
+        lock = self._directory.acquire(paths.TAKEOVER_LOCK)
         try:
             if not is_running:
                 self._run(self._start, "the stock agent's interfaces were not touched")
             found = set(self._detach(self._require_readiness(self._orders.seconds)))
             if self._stop:
-                self._stop_rival()
+                self._stop_stock_agent()
                 found.update(self._detach(agent_report.live(self._directory)))
             # While the stock proxies are still there for a restarted stock agent to use.
             self._require_health(self._orders.seconds, "Doorstep does not serve; start the stock agent to go back")
@@ -87,33 +89,33 @@ class Takeover:
             self._say(f"removed the stock agent's proxies and namespaces ({len(found)})")
         self._say("Doorstep serves this host. To go back, start the stock agent and run `doorstep cleanup`.")
 
-    def _require_readiness(self, seconds: float) -> Json:
+    def _require_readiness(self, seconds: float) -> Report:
         report = self._require_health(
             seconds, "Doorstep is not ready, so the stock agent's interfaces were not touched"
         )
-        for port in report["ports"]:
-            if "slots" not in port:
-                self._say(f"note: Doorstep does not serve port {port['port_id']}: {port['reason']}")
-        self._say(f"Doorstep is ready; ports: {sum('slots' in port for port in report['ports'])}")
+        for port in report.ports:
+            if isinstance(port, SkippedPort):
+                self._say(f"note: Doorstep does not serve port {port.port_id}: {port.reason}")
+        self._say(f"Doorstep is ready; ports: {len(report.planned)}")
         return report
 
-    def _require_health(self, seconds: float, failure: str) -> Json:
+    def _require_health(self, seconds: float, failure: str) -> Report:
         deadline = time.monotonic() + seconds
-        agent_report.wait_for(self._directory, lambda each: bool(each["in_sync"]), seconds)
+        agent_report.wait_for(self._directory, lambda each: each.in_sync, seconds)
         while True:
             report = examination.examine(self._settings)
-            obstacles = [each for each in report["troubles"] if each["code"] not in _HARMLESS]
-            if report["in_sync"] and not obstacles:
+            obstacles = [each for each in report.troubles if each.code not in _HARMLESS]
+            if report.in_sync and not obstacles:
                 return report
-            if time.monotonic() >= deadline or any(each["code"] == "wrong_secret" for each in obstacles):
-                why = "; ".join(each["message"] for each in obstacles) or "its attachments are not all in place"
+            if time.monotonic() >= deadline or any(each.code == Code.WRONG_SECRET for each in obstacles):
+                why = "; ".join(each.message for each in obstacles) or "its attachments are not all in place"
                 raise HostError(f"{failure}: {why}")
             time.sleep(0.5)
 
-    def _leftovers(self, report: Json | None) -> list[Leftover]:
+    def _leftovers(self, report: Report | None) -> list[Leftover]:
         return leftovers.find(self._local.connect(), _holders(report) if report else ())
 
-    def _detach(self, report: Json | None) -> list[Leftover]:
+    def _detach(self, report: Report | None) -> list[Leftover]:
         found, switch = self._leftovers(report), self._local.connect()
         attached = [switch.interfaces[each.interface] for each in found if each.interface in switch.interfaces]
         if attached:
@@ -124,13 +126,13 @@ class Takeover:
                 raise HostError("Doorstep has not claimed the metadata ports; restart the stock agent to go back")
         return found
 
-    def _stop_rival(self) -> None:
+    def _stop_stock_agent(self) -> None:
         consequence = "Doorstep serves, but gives way whenever the stock agent attaches an interface"
         self._run(self._stop, consequence)
         deadline = time.monotonic() + self._orders.seconds
-        while rival := stock_agent.find():
+        while stock := stock_agent.find():
             if time.monotonic() >= deadline:
-                raise HostError(f"{rival} is still running; {consequence}")
+                raise HostError(f"{stock} is still running; {consequence}")
             time.sleep(0.1)
 
     def _run(self, words: list[str], consequence: str) -> None:
@@ -143,8 +145,8 @@ class Takeover:
             raise HostError(f"{words[0]} exited with status {status}; {consequence}")
 
 
-def _holders(report: Json) -> set[str]:
-    return {name for port in report["ports"] if (name := port.get("metadata_port", {}).get("held_by"))}
+def _holders(report: Report) -> set[str]:
+    return {port.held_by for port in report.planned if port.held_by}
 
 
 def _words(option: str, command: str | None) -> list[str]:

@@ -4,13 +4,13 @@ import difflib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from doorstep.agent.sources import channels_file
-from doorstep.common.config import credentials
+from doorstep.common.config import channels_file, credentials
 from doorstep.common.config.loader import Mention
 from doorstep.common.config.options import OPTIONS
 from doorstep.common.config.settings import Settings
 from doorstep.common.errors import InputError
 from doorstep.common.model.channels import Channel
+from doorstep.common.ovsdb import southbound
 from doorstep.common.system import daemons
 from doorstep.responder import instances
 
@@ -69,8 +69,6 @@ def examine(settings: Settings, mentions: Sequence[Mention]) -> Findings:
     findings.attempt(credentials.for_nova, settings.nova)
     findings.attempt(daemons.unprivileged_user, settings.user)
     if any(remote.startswith("ssl:") for remote in settings.southbound.remotes):
-        from doorstep.common.ovsdb import southbound
-
         findings.attempt(southbound.tls_files, settings.southbound)
     findings.attempt(_check_channels, settings, findings)
     if settings.metadata_dir:

@@ -2,14 +2,14 @@
 
 import ipaddress
 
-from doorstep.agent.plan.wiring import GATEWAY_PORT
-from doorstep.cli.diagnosis import switch_trace
+from doorstep.cli.diagnosis import ovn_drops, switch_trace
 from doorstep.cli.diagnosis.steps import SEE_AGENT, BrokenError
 from doorstep.cli.diagnosis.switch_trace import Journey
 from doorstep.common.config.settings import Settings
-from doorstep.common.contracts.table import Json
-from doorstep.common.model.addresses import GATEWAY_MAC, LINK_LOCAL, METADATA_V4, METADATA_V6, POOL_MAC
-from doorstep.common.model.switch import BRIDGE, Interface, Switch
+from doorstep.common.contracts.devices import BRIDGE, GATEWAY_PORT
+from doorstep.common.contracts.report import PlannedPort
+from doorstep.common.model.addresses import GATEWAY_MAC, LINK_LOCAL, METADATA_V4, METADATA_V6, POOL_MAC, is_ipv4
+from doorstep.common.model.switch import Interface, Switch
 
 _GUEST_PORT = 49152
 
@@ -18,48 +18,53 @@ class Datapath:
     """`interface` is None for an external port, whose packets come from another machine."""
 
     def __init__(
-        self, settings: Settings, switch: Switch, port: Json, interface: Interface | None, service: tuple[str, int]
+        self,
+        settings: Settings,
+        switch: Switch,
+        port: PlannedPort,
+        interface: Interface | None,
+        service: tuple[str, int],
     ) -> None:
         self._settings, self._switch, self._port, self._interface = settings, switch, port, interface
         self._transport, self._number = service
-        self._is_ovn = "metadata_port" in port
-        self._face = port["metadata_port"]["mac"] if self._is_ovn else GATEWAY_MAC
-        own, attachment = switch.own_interfaces, port["attachment"]
-        self._outer, self._inner, self._gateway = own[attachment["outer"]], own[attachment["inner"]], own[GATEWAY_PORT]
+        self._is_ovn = port.metadata_port is not None
+        self._service_mac = port.metadata_port.mac if port.metadata_port else GATEWAY_MAC
+        own, attachment = switch.own_interfaces, port.attachment
+        self._outer, self._inner, self._gateway = own[attachment.outer], own[attachment.inner], own[GATEWAY_PORT]
         # A guest reaches the IPv6 address from its link-local one, which is all that port security admits to it.
-        self.address = next((each for each in port["addresses"] if "." in each), LINK_LOCAL)
-        self.slot = port["slots"][self.address]
+        self.address = next((each for each in port.addresses if is_ipv4(each)), LINK_LOCAL)
+        self.slot = port.slots[self.address]
         if self.address == LINK_LOCAL:
-            suffix = _interface_id(port["mac"])
+            suffix = _interface_id(port.mac)
             self._guest = str(ipaddress.IPv6Address("fe80::") + suffix)
-            self.stand_in = str(ipaddress.IPv6Network(self.slot)[suffix])
+            self.translated = str(ipaddress.IPv6Network(self.slot)[suffix])
         else:
-            self._guest, self.stand_in = self.address, self.slot
-        self._metadata = METADATA_V4 if "." in self.address else METADATA_V6
+            self._guest, self.translated = self.address, self.slot
+        self._metadata = METADATA_V4 if is_ipv4(self.address) else METADATA_V6
 
     def there(self) -> str:
-        request = self._packet(self._port["mac"], self._face, self._guest, self._metadata, is_reply=False)
+        request = self._packet(self._port.mac, self._service_mac, self._guest, self._metadata, is_reply=False)
         journey = None
         if self._interface:
-            vlan = f",dl_vlan={self._port['vlan']}" if self._is_ovn and self._port.get("vlan") else ""
+            vlan = f",dl_vlan={self._port.vlan}" if self._is_ovn and self._port.vlan else ""
             journey = self._follow(self._interface, request + vlan)
             self._require(journey, self._outer, "the request", "egress")
         if self._is_ovn or journey is None:
             journey = self._follow(self._inner, request)
-        is_own = any(f"{rule.cookie:#x}" in self._port["flows"]["cookies"] for rule in journey.rules)
+        is_own = any(f"{rule.cookie:#x}" in self._port.flows.cookies for rule in journey.rules)
         if (BRIDGE, self._gateway.ofport) not in journey.outputs or not is_own:
             raise BrokenError(f"{BRIDGE} has no flow that takes the request to the gateway", SEE_AGENT)
         return f"{self._transport} {self._guest} to {self._metadata} port {self._number} reaches the gateway"
 
     def back(self) -> str:
-        reply = self._packet(GATEWAY_MAC, POOL_MAC, self._metadata, self.stand_in, is_reply=True)
+        reply = self._packet(GATEWAY_MAC, POOL_MAC, self._metadata, self.translated, is_reply=True)
         journey = self._follow(self._gateway, reply, is_reply=True)
         if (BRIDGE, self._inner.ofport) not in journey.outputs:
             raise BrokenError(f"{BRIDGE} has no flow that takes the reply to the guest", SEE_AGENT)
         if self._interface is None:
             return f"reaches {self._outer.bridge}"
         if self._is_ovn:
-            reply = self._packet(self._face, self._port["mac"], self._metadata, self._guest, is_reply=True)
+            reply = self._packet(self._service_mac, self._port.mac, self._metadata, self._guest, is_reply=True)
             journey = self._follow(self._outer, reply, is_reply=True)
         self._require(journey, self._interface, "the reply", "ingress")
         return f"reaches {self._interface.name}"
@@ -71,7 +76,7 @@ class Datapath:
 
     def _packet(self, from_mac: str, to_mac: str, source: str, target: str, is_reply: bool) -> str:
         transport = self._transport
-        protocol, field = (transport, "nw") if "." in source else (f"{transport}6", "ipv6")
+        protocol, field = (transport, "nw") if is_ipv4(source) else (f"{transport}6", "ipv6")
         ports = (self._number, _GUEST_PORT) if is_reply else (_GUEST_PORT, self._number)
         flags = f",tcp_flags={'syn|ack' if is_reply else 'syn'}" if transport == "tcp" else ""
         return (
@@ -85,9 +90,7 @@ class Datapath:
         lost = f"{goal.bridge} does not take {what} to {goal.name}"
         if not self._is_ovn:
             raise BrokenError(f"{lost}: Doorstep's steering flow is missing, or another comes before it", SEE_AGENT)
-        from doorstep.cli.diagnosis import ovn_drops
-
-        drop = ovn_drops.explain(self._settings, self._switch, self._port["port_id"], journey)
+        drop = ovn_drops.explain(self._settings, self._switch, self._port.port_id, journey)
         if drop.is_acl:
             groups = ", ".join(drop.security_groups) or "none"
             peer = f"to {self._metadata} port {self._number}" if direction == "egress" else f"from {self._metadata}"
@@ -103,6 +106,6 @@ class Datapath:
 
 
 def _interface_id(mac: str) -> int:
-    """Modified EUI-64."""
+    """Return the interface ID that follows from a MAC by modified EUI-64."""
     octets = bytes.fromhex(mac.replace(":", ""))
     return int.from_bytes(bytes([octets[0] ^ 2]) + octets[1:3] + b"\xff\xfe" + octets[3:])

@@ -5,24 +5,29 @@ import ipaddress
 import re
 from collections.abc import Callable, Iterator
 
-from doorstep.agent.host import responder
-from doorstep.agent.plan.identity import WITH_TRUNKS, Field
-from doorstep.agent.plan.wiring import GATEWAY_PORT
 from doorstep.cli.diagnosis.datapath import Datapath
 from doorstep.cli.diagnosis.steps import SEE_AGENT, BrokenError, Step
 from doorstep.common.config.settings import Settings
-from doorstep.common.contracts.table import Json, grant_to, grant_to_all
+from doorstep.common.contracts import paths
+from doorstep.common.contracts.devices import GATEWAY_PORT
+from doorstep.common.contracts.grants import grants_for
+from doorstep.common.contracts.identity import MapEntry, Route
+from doorstep.common.contracts.report import ChannelReport, PlannedPort, Report, SkippedPort
 from doorstep.common.errors import HostError, InputError
 from doorstep.common.health import backends, probe
 from doorstep.common.model import text
 from doorstep.common.model.switch import Interface, Switch
-from doorstep.common.system import commands, netns, state
+from doorstep.common.system import commands, netns, responder_control
 from doorstep.common.system.haproxy_master import Master
 from doorstep.common.system.state import StateDirectory
+from doorstep.responder import instances
+
+# Each check has a name. It returns what it found, or raises BrokenError.
+Checks = Iterator[tuple[str, Callable[[], str]]]
 
 
-def matching_ports(report: Json, switch: Switch, wanted: str) -> list[Json]:
-    """Several for an instance with several ports, or an address that several networks use."""
+def matching_ports(report: Report, switch: Switch, wanted: str) -> list[PlannedPort | SkippedPort]:
+    """An instance with several ports matches each, as does an address that several networks use."""
     key = wanted.strip().lower()
     with contextlib.suppress(ValueError):
         key = str(ipaddress.ip_interface(key).ip)
@@ -33,14 +38,13 @@ def matching_ports(report: Json, switch: Switch, wanted: str) -> list[Json]:
     named = {name for name, each in switch.interfaces.items() if is_among(name, each.iface_id, each.vm_id)}
     ports = [
         port
-        for port in report["ports"]
-        if port["interface"] in named
-        or is_among(
-            port["port_id"], port["instance_id"], port["interface"], port.get("mac"), *port.get("addresses", ())
-        )
+        for port in report.ports
+        if port.interface in named
+        or is_among(port.port_id, port.instance_id, port.interface)
+        or (isinstance(port, PlannedPort) and is_among(port.mac, *port.addresses))
     ]
     return ports or [
-        {"port_id": each.iface_id or each.name, "instance_id": each.vm_id, "interface": each.name}
+        SkippedPort(port_id=each.iface_id or each.name, instance_id=each.vm_id, reason="", interface=each.name)
         for each in (switch.interfaces[name] for name in sorted(named))
     ]
 
@@ -51,34 +55,80 @@ def no_such_port(wanted: str) -> Step:
     return Step("interface", False, finding, remedy)
 
 
-class Trace:
-    def __init__(self, settings: Settings, switch: Switch, report: Json, port: Json, channel: str | None) -> None:
-        self._settings, self._switch, self._report, self._port = settings, switch, report, port
+def steps(
+    settings: Settings, switch: Switch, report: Report, port: PlannedPort | SkippedPort, channel_name: str | None
+) -> Iterator[Step]:
+    """Yield each step up to the first that is broken."""
+    channel = _channel_named(report, channel_name) if channel_name else None
+    if isinstance(port, PlannedPort):
+        checks = _Trace(settings, switch, report, port, channel).checks()
+    else:
+        checks = _checks_of_unserved(switch, report, port)
+    for name, check in checks:
+        try:
+            yield Step(name, True, check())
+        except BrokenError as error:
+            yield Step(error.step or name, False, error.finding, error.remedy)
+            return
+        except HostError as error:
+            yield Step(name, False, str(error), SEE_AGENT)
+            return
+
+
+def _checks_of_unserved(switch: Switch, report: Report, port: SkippedPort) -> Checks:
+    def binding() -> str:
+        if port.reason:
+            raise BrokenError(port.reason, "correct the port where it is defined; it is then served at once")
+        if report.pid is None or not report.has_plan:
+            cause = next((each.message for each in report.troubles), "the agent is not running")
+            raise BrokenError(f"the port has not been set up: {cause}", SEE_AGENT)
+        if report.driver == "ovn":
+            remedy = f"a guest's interface must be on {switch.integration_bridge}, with its port's ID as iface-id"
+            raise BrokenError("the interface is no guest's", remedy)
+        remedy = "enable the `doorstep` extension of Neutron's OVS agent, or on a plain host run `doorstep port add`"
+        raise BrokenError("the interface's port carries no facts", remedy)
+
+    yield "interface", lambda: _check_interface(switch, port.interface)
+    yield "binding", binding
+
+
+def _check_interface(switch: Switch, name: str | None) -> str:
+    if name is None:
+        return "none on this host"
+    found = switch.interfaces.get(name)
+    if found is None:
+        raise BrokenError(f"{name} is on no bridge", "check that the instance is running on this host")
+    if not found.is_open:
+        remedy = f"check that the instance is running; `ovs-vsctl get Interface {name} error` gives the cause"
+        raise BrokenError(f"Open vSwitch cannot open {name}", remedy)
+    if found.link_down:
+        raise BrokenError(f"{name} is down", f"check that the instance is running, and `ip link show {name}`")
+    return f"{name} is port {found.ofport} of {found.bridge}"
+
+
+class _Trace:
+    def __init__(
+        self, settings: Settings, switch: Switch, report: Report, port: PlannedPort, channel: ChannelReport | None
+    ) -> None:
+        self._settings, self._switch, self._report, self._port, self._channel = settings, switch, report, port, channel
         self._directory = StateDirectory(settings.state_path)
         self._master = Master(self._directory)
-        self._channel = _channel_named(report, channel) if channel else None
-        self._is_udp = self._channel is not None and self._channel["protocol"] == "udp"
-        self._service = "udp" if self._is_udp else "tcp", self._channel["port"] if self._channel else 80
-        self._local: Interface | None = None
-        self._identity: dict[Field, str] = {}
+        self._is_udp = channel is not None and channel.protocol == "udp"
+        self._service = "udp" if self._is_udp else "tcp", channel.port if channel else 80
+        # The `slot` step sets this.
+        self._entry: MapEntry
 
-    def steps(self) -> Iterator[Step]:
-        """Ends with the first that is broken."""
-        for name, check in self._checks():
-            try:
-                yield Step(name, True, check())
-            except BrokenError as error:
-                yield Step(error.step or name, False, error.finding, error.remedy)
-                return
-            except HostError as error:
-                yield Step(name, False, str(error), SEE_AGENT)
-                return
-
-    def _checks(self) -> Iterator[tuple[str, Callable[[], str]]]:
-        yield "interface", self._interface
-        yield "binding", self._binding
+    def checks(self) -> Checks:
+        port = self._port
+        name = port.interface or next(
+            (p.interface for p in self._report.ports if p.port_id == port.parent_port_id), None
+        )
+        yield "interface", lambda: _check_interface(self._switch, name)
+        owner = f"instance {port.instance_id}" if port.instance_id else f"subport of {port.parent_port_id}"
+        yield "binding", lambda: f"{owner}, project {port.project_id}, network {port.network_id}"
         yield "attachment", self._attachment
-        path = Datapath(self._settings, self._switch, self._port, self._local, self._service)
+        interface: Interface | None = self._switch.interfaces.get(name or "")
+        path = Datapath(self._settings, self._switch, port, interface, self._service)
         yield "flows", path.there
         yield "reply", path.back
         yield "responder" if self._is_udp else "haproxy", self._listener
@@ -90,77 +140,42 @@ class Trace:
         elif self._settings.metadata_dir:
             yield "metadata_dir", self._folder
         else:
-            if self._identity[Field.ROUTE] == WITH_TRUNKS:
+            if self._entry.route == Route.WITH_TRUNKS:
                 yield "responder", self._responder
             yield "nova", self._nova
 
-    def _interface(self) -> str:
-        parent: Json = next((p for p in self._report["ports"] if p["port_id"] == self._port.get("parent_port_id")), {})
-        name = self._port["interface"] or parent.get("interface")
-        if name is None:
-            return "none on this host"
-        found = self._local = self._switch.interfaces.get(name)
-        if found is None:
-            raise BrokenError(f"{name} is on no bridge", "check that the instance is running on this host")
-        if not found.is_open:
-            remedy = f"check that the instance is running; `ovs-vsctl get Interface {name} error` gives the cause"
-            raise BrokenError(f"Open vSwitch cannot open {name}", remedy)
-        if found.link_down:
-            raise BrokenError(f"{name} is down", f"check that the instance is running, and `ip link show {name}`")
-        return f"{name} is port {found.ofport} of {found.bridge}"
-
-    def _binding(self) -> str:
-        port = self._port
-        if "slots" in port:
-            owner = f"instance {port['instance_id']}" if port["instance_id"] else f"subport of {port['parent_port_id']}"
-            return f"{owner}, project {port['project_id']}, network {port['network_id']}"
-        if "reason" in port:
-            raise BrokenError(port["reason"], "correct the port where it is defined; it is then served at once")
-        if self._report["pid"] is None or not self._report.get("has_plan"):
-            cause = next((each["message"] for each in self._report["troubles"]), "the agent is not running")
-            raise BrokenError(f"the port has not been set up: {cause}", SEE_AGENT)
-        if self._report["driver"] == "ovn":
-            remedy = f"a guest's interface must be on {self._switch.integration_bridge}, with its port's ID as iface-id"
-            raise BrokenError("the interface is no guest's", remedy)
-        remedy = "enable the `doorstep` extension of Neutron's OVS agent, or on a plain host run `doorstep port add`"
-        raise BrokenError("the interface's port carries no facts", remedy)
-
     def _attachment(self) -> str:
-        attachment = self._port["attachment"]
-        if holder := self._port.get("metadata_port", {}).get("held_by"):
-            raise BrokenError(
-                f"the stock agent's interface {holder} holds the metadata port", "run `doorstep takeover`"
-            )
-        for name in (attachment["outer"], attachment["inner"], GATEWAY_PORT):
+        attachment = self._port.attachment
+        if holder := self._port.held_by:
+            finding = f"the stock agent's interface {holder} holds the metadata port"
+            raise BrokenError(finding, "run `doorstep takeover`")
+        for name in (attachment.outer, attachment.inner, GATEWAY_PORT):
             found = self._switch.own_interfaces.get(name)
             if found is None or not found.is_open or found.link_down:
                 raise BrokenError(f"{name} is {'down' if found and found.is_open else 'missing'}", SEE_AGENT)
-        if not (netns.DIRECTORY / self._report["namespace"]).exists():
-            raise BrokenError(f"namespace {self._report['namespace']} is missing", SEE_AGENT)
-        return f"{attachment['outer']} joins {attachment['bridge']} to br-doorstep"
+        if not (netns.DIRECTORY / self._report.namespace).exists():
+            raise BrokenError(f"namespace {self._report.namespace} is missing", SEE_AGENT)
+        return f"{attachment.outer} joins {attachment.bridge} to br-doorstep"
 
     def _listener(self) -> str:
-        transport, number = self._service
+        (transport, number), namespace = self._service, self._report.namespace
         if self._is_udp:
             self._responder()
         else:
             self._master.processes()
-        if not commands.run(
-            ["ss", "-Hln", f"--{transport}", f"sport = :{number}"], namespace=self._report["namespace"]
-        ):
+        if not commands.run(["ss", "-Hln", f"--{transport}", f"sport = :{number}"], namespace=namespace):
             raise BrokenError(f"nothing listens on {transport} port {number} in the gateway", SEE_AGENT)
-        return f"listens on {transport} port {number} in namespace {self._report['namespace']}"
+        return f"listens on {transport} port {number} in namespace {namespace}"
 
     def _responder(self) -> str:
         probe.responder_counters(self._directory)
         return "answers"
 
     def _slot(self, path: Datapath) -> str:
-        self._identity = dict(
-            zip(Field, (self._look_up(state.GUESTS_MAP, path.stand_in) or "").split("|"), strict=False)
-        )
-        if self._identity.get(Field.PORT_ID) != self._port["port_id"]:
+        value = self._look_up(paths.GUESTS_MAP, path.translated)
+        if value is None or (entry := MapEntry.decode(value)).port_id != self._port.port_id:
             raise BrokenError(f"HAProxy does not know slot {path.slot} as this port's", SEE_AGENT)
+        self._entry = entry
         return f"{path.slot} stands for this port's {path.address}"
 
     def _look_up(self, name: str, key: str) -> str | None:
@@ -168,39 +183,36 @@ class Trace:
         found = re.search(r'found=yes.* value="([^"]*)"', self._master.ask(f"@1 get map {name} {key}"))
         return found[1] if found else None
 
-    def _grant(self, channel: Json) -> str:
-        port, listener = self._port, channel["listener"]
-        if channel["name"] not in port["channels"]:
+    def _grant(self, channel: ChannelReport) -> str:
+        if channel.name not in self._port.channels:
             remedy = (
                 f"add it to the channel's networks in {self._settings.channels_file}"
-                if channel["source"] == "file"
+                if channel.source == "file"
                 else "open it with `openstack network channel enable`"
             )
-            raise BrokenError(f"channel {channel['name']} is not open on network {port['network_id']}", remedy)
-        keys = grant_to_all(listener), grant_to(listener, port["network_id"], port["project_id"])
-        if not self._is_udp and not any(self._look_up(state.GRANTS_MAP, key) for key in keys):
+            raise BrokenError(f"channel {channel.name} is not open on network {self._port.network_id}", remedy)
+        grants = grants_for(channel.listener, self._port)
+        if not self._is_udp and not any(self._look_up(paths.GRANTS_MAP, grant) for grant in grants):
             raise BrokenError("HAProxy does not have the grant", SEE_AGENT)
-        return f"channel {channel['name']} is open to this port"
+        return f"channel {channel.name} is open to this port"
 
-    def _backends(self, channel: Json) -> str:
+    def _backends(self, channel: ChannelReport) -> str:
         if self._is_udp:
-            servers = backends.of_channel(channel, (), responder.counters(self._directory))
+            servers = backends.of_channel(channel, (), responder_control.counters(self._directory))
         else:
-            servers = backends.of_channel(channel, self._master.statistics(), {})
+            servers = backends.of_channel(channel, self._master.statistics(), None)
         if backends.are_all_down(servers):
             remedy = "start a backend, and check that this host can resolve and reach it"
             raise BrokenError(backends.describe(servers) or "no backend has an address", remedy)
         return backends.describe(servers)
 
     def _instance(self) -> str:
-        if not self._identity[Field.INSTANCE_ID]:
+        if not self._entry.instance_id:
             remedy = "ask through the parent port, or set subport_identity = parent if the two are of one project"
             raise BrokenError("a subport belongs to no instance, so it gets 404", remedy)
-        return self._identity[Field.INSTANCE_ID]
+        return self._entry.instance_id
 
     def _folder(self) -> str:
-        from doorstep.responder import instances
-
         root, instance_id = self._settings.metadata_dir, self._instance()
         assert root is not None
         try:
@@ -208,19 +220,19 @@ class Trace:
         except InputError as error:
             raise BrokenError(str(error), "correct that; `doorstep check` tests every instance's folder") from None
         self._responder()
-        status = probe.ask_responder(self._directory, self._identity[Field.GUEST])
+        status = probe.ask_responder(self._directory, self._entry.key)
         if status == 404:
-            raise BrokenError("instance.toml names another project", f"set it to {self._port['project_id']}")
+            raise BrokenError("instance.toml names another project", f"set it to {self._port.project_id}")
         if status != 200:
             raise BrokenError(f"the responder cannot read {root / instance_id}", "let its user read the folder")
         return f"{root / instance_id} is served"
 
     def _nova(self) -> str:
-        instance_id, project_id = self._instance(), self._identity[Field.PROJECT_ID]
+        instance_id, project_id = self._instance(), self._entry.project_id
         servers = backends.of_nova(self._master.statistics())
         status = None
         if not backends.are_all_down(servers):
-            status = probe.ask_nova(self._directory, instance_id, project_id, self._identity[Field.SIGNATURE])
+            status = probe.ask_nova(self._directory, instance_id, project_id, self._entry.signature)
         if status is None:
             remedy = "check Nova's metadata API, and nova_metadata_host, nova_metadata_port and the TLS options"
             raise BrokenError(f"Nova does not answer: {backends.describe(servers) or 'it has no address'}", remedy)
@@ -236,8 +248,8 @@ class Trace:
         return f"accepts the signature and knows the instance ({backends.describe(servers)})"
 
 
-def _channel_named(report: Json, name: str) -> Json:
-    channels = {each["name"]: each for each in report["channels"]}
+def _channel_named(report: Report, name: str) -> ChannelReport:
+    channels = {each.name: each for each in report.channels}
     if name not in channels:
         raise InputError(f"this host serves no channel {text.shown(name)}{text.suggestion(name, channels)}")
-    return dict(channels[name])
+    return channels[name]

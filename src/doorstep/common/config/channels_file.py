@@ -3,7 +3,9 @@
 import re
 import tomllib
 import unicodedata
+from pathlib import Path
 
+from doorstep.common.config import files
 from doorstep.common.errors import InputError
 from doorstep.common.model import text
 from doorstep.common.model.channels import MAX_CHANNELS, Channel, ChannelError, parse_channel
@@ -12,11 +14,20 @@ MAX_BYTES = 4 * 2**20
 
 
 class EmptyFileError(InputError):
-    """No table at all, which is also how a file looks just after a writer has truncated it."""
+    """The file has no table at all, which is also how a file looks just after a writer has truncated it."""
+
+
+def load(path: Path) -> tuple[bytes, tuple[Channel, ...]]:
+    data = files.read(path, MAX_BYTES)
+    try:
+        return data, parse_channels_file(data)
+    except InputError as error:
+        error.args = (f"{path}: {error}",)
+        raise
 
 
 def parse_channels_file(data: bytes) -> tuple[Channel, ...]:
-    """All of the file's channels, or an error: a file is never taken in part."""
+    """Return all of the file's channels or raise an error, since a file is never taken in part."""
     if len(data) > MAX_BYTES:
         raise InputError(f"the file is larger than {MAX_BYTES // 2**20} MiB")
     content = text.decode(data)

@@ -8,12 +8,11 @@ import re
 import ssl
 from pathlib import Path
 
-from doorstep.agent.plan.channels import Credentials
 from doorstep.common.config import files
 from doorstep.common.config.settings import Nova
 from doorstep.common.errors import InputError
 from doorstep.common.model import text
-from doorstep.common.model.channels import Channel
+from doorstep.common.model.channels import Channel, Credentials
 
 MAX_SECRET_BYTES = 4096
 MAX_PEM_BYTES = 2**20

@@ -27,7 +27,7 @@ CHANNELS_KEY = "doorstep:channels"
 OPEN_KEY = "doorstep:open"
 TRUNK_KEY = "doorstep:trunk_id"
 FACTS_KEY = "doorstep:facts"
-# The agent sets this to receipt(facts) once it has acted on those facts: served the port, or skipped it.
+# The agent sets this to acknowledgement(facts) once it has acted on those facts: served the port, or skipped it.
 READY_KEY = "doorstep:ready"
 
 # The cookie of the steering flows on Neutron's bridge. The L2 extension reserves it.
@@ -88,7 +88,7 @@ def decode(encoded: str, what: str) -> dict[str, Any]:
     return dict(record)
 
 
-def receipt(encoded_facts: str) -> str:
+def acknowledgement(encoded_facts: str) -> str:
     return hashlib.sha256(encoded_facts.encode()).hexdigest()[:16]
 
 

@@ -1,42 +1,135 @@
-"""What the agent, HAProxy and the responder agree on.
+"""The table that the agent gives the responder, and the responder's answer.
 
-The responder's table has sections, each a dictionary. An update is one line of JSON,
-{SECTION: {KEY: value, or null to remove it}}, with "reset": true if it replaces the whole table.
-The agent appends updates to a file, for the responder's next start, and sends them over a socket.
+An update is one line of JSON, {SECTION: {KEY: value, or null to remove it}}, with "reset": true if it
+replaces the whole table. The agent sends updates over a socket, and appends them to a file for the
+responder's next start. Readers ignore keys that they do not know.
 """
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Self
 
-Json = dict[str, Any]
+import msgspec
+from msgspec import Struct, field
 
-SETTINGS, GUESTS, TRUNKS, CHANNELS, GRANTS = SECTIONS = ("settings", "guests", "trunks", "channels", "grants")
-
-# Set by HAProxy on requests to the responder.
-GUEST_HEADER = "X-Doorstep-Guest"
-RETRY_HEADER = "X-Doorstep-Retry"
-# The responder's "I gave up". HAProxy would retry a 503, so it turns this into one itself.
-GAVE_UP = 599
-# The statuses that say Nova or the responder is out of reach, not what it answered.
-AWAY = (502, 503, 504, GAVE_UP)
-
-# cloud-init waits 10 s, of which HAProxy may have spent 2 on a connection attempt.
-HOLD_SECONDS = 7.0
-MAX_WAIT_SECONDS = 300
-
-_MAX_PROXY_IDENTITY = 127
+from doorstep.common.contracts.identity import Identity
+from doorstep.common.model.difference import edits
 
 
-def grant_to_all(listener: str) -> str:
-    return f"{listener}/*"
+class ResponderSettings(Struct, frozen=True):
+    namespace: str
+    ipv6: bool
+    uid: int
+    gid: int
+    metadata_dir: str
+    access_log: str
+    trunk_links: bool
+    long_polls: int
+    udp_flows: int
 
 
-def grant_to(listener: str, network_id: str, project_id: str) -> str:
-    return f"{listener}/{network_id}/{project_id}"
+class GuestEntry(Identity, frozen=True, kw_only=True):
+    # The ports that may see each other's trunks share this key.
+    vm: str | None = field(name="machine")
+    # Each pair is a slot and the guest's address for which it stands.
+    slots: tuple[tuple[int, str], ...]
 
 
-def proxy_identity(instance_id: str, project_id: str, port_id: str) -> str:
-    """The PROXY v2 unique ID. An ID that does not fit is left empty, since a cut one could mislead."""
-    for fields in ((instance_id, project_id, port_id), (instance_id, "", port_id), ("", "", port_id)):
-        if len(identity := ",".join(fields)) <= _MAX_PROXY_IDENTITY:
-            return identity
-    return ",,"
+class SubportEntry(Struct, frozen=True):
+    port_id: str
+    mac_address: str | None
+    segmentation_type: str
+    segmentation_id: int
+    network_id: str | None
+    cidrs: tuple[str, ...] | None
+    mtu: int | None
+
+
+class TrunkDetails(Struct, frozen=True):
+    trunk_id: str | None
+    sub_ports: tuple[SubportEntry, ...]
+
+
+class TrunkEntry(Struct, frozen=True):
+    mac_address: str | None
+    port_id: str
+    trunk_details: TrunkDetails
+
+
+class TrunksDocument(Struct, frozen=True):
+    """Guests get this from /doorstep/v1/trunks, with its keys in this order."""
+
+    trunks: tuple[TrunkEntry, ...]
+
+
+class ChannelEntry(Struct, frozen=True):
+    name: str
+    protocol: str
+    port: int
+    description: str
+    # Only a UDP channel has the rest, since HAProxy carries the others.
+    servers: tuple[tuple[str, int], ...] = ()
+    proxy_protocol: bool = False
+    idle_timeout: int = 0
+    health_check_port: int | None = None
+
+
+class Table(Struct, frozen=True):
+    settings: ResponderSettings
+    # These four are by guest key, by VM, by listener and by grant.
+    guests: Mapping[str, GuestEntry]
+    trunks: Mapping[str, TrunksDocument]
+    channels: Mapping[str, ChannelEntry]
+    grants: Mapping[str, str]
+
+
+class Update(Struct, frozen=True, omit_defaults=True):
+    reset: bool = False
+    settings: dict[str, Any] = field(default_factory=dict)
+    guests: dict[str, GuestEntry | None] = field(default_factory=dict)
+    trunks: dict[str, TrunksDocument | None] = field(default_factory=dict)
+    channels: dict[str, ChannelEntry | None] = field(default_factory=dict)
+    grants: dict[str, str | None] = field(default_factory=dict)
+
+    @classmethod
+    def between(cls, before: Table | None, after: Table) -> Self:
+        """Return the update that turns one table into the other. With none before, it is a reset."""
+        old = before or Table(after.settings, {}, {}, {}, {})
+        return cls(
+            reset=before is None,
+            settings={} if before and before.settings == after.settings else msgspec.structs.asdict(after.settings),
+            guests=edits(old.guests, after.guests),
+            trunks=edits(old.trunks, after.trunks),
+            channels=edits(old.channels, after.channels),
+            grants=edits(old.grants, after.grants),
+        )
+
+    def encode(self) -> bytes:
+        return msgspec.json.encode(self) + b"\n"
+
+    @classmethod
+    def decode(cls, line: bytes) -> Self:
+        return msgspec.json.decode(line, type=cls)
+
+
+class UdpBackend(Struct, frozen=True):
+    address: tuple[str, int]
+    up: bool
+
+
+class UdpCounters(Struct, frozen=True):
+    flows: int
+    to_backends: int
+    to_guests: int
+    refused: int
+    evicted: int
+    backends: tuple[UdpBackend, ...]
+
+
+class Counters(Struct, frozen=True):
+    """The responder answers each update with these."""
+
+    version: str
+    # This many requests wait for a change.
+    waiting: int
+    # These are by listener.
+    udp: dict[str, UdpCounters]

@@ -1,37 +1,35 @@
-"""Fetches what the agent knows: from the agent, or else as it last saved it."""
+"""Fetches the agent's report: from the agent, or else as the agent last saved it."""
 
-import json
 import time
 from collections.abc import Callable
 
-from doorstep.common.contracts.table import Json
-from doorstep.common.system import state
+from msgspec.structs import replace
+
+from doorstep.common.contracts import paths
+from doorstep.common.contracts.report import Report
 from doorstep.common.system.state import StateDirectory
 
-SAVED_REPORT = "report.v1.json"
 _ANSWER_SECONDS = 5.0
 
 
-def live(directory: StateDirectory) -> Json | None:
+def live(directory: StateDirectory) -> Report | None:
     try:
-        with directory.connect(state.AGENT_SOCKET, _ANSWER_SECONDS) as connection, connection.makefile("rb") as answer:
-            return dict(json.load(answer))
+        with directory.connect(paths.AGENT_SOCKET, _ANSWER_SECONDS) as connection, connection.makefile("rb") as answer:
+            return Report.decode(answer.read())
     except (OSError, ValueError):
         return None
 
 
-def saved(directory: StateDirectory) -> Json:
-    """With no ports if there is none. The troubles of that time are left out."""
+def saved(directory: StateDirectory) -> Report:
+    """Return the saved report without the troubles of its time, or an empty one."""
     try:
-        report = dict(json.loads(directory.read(SAVED_REPORT) or b"{}"))
-    except (ValueError, TypeError):
-        report = {}
-    nothing: Json = {"version": None, "driver": None, "namespace": "", "ports": [], "channels": []}
-    return {**nothing, **report, "pid": None, "in_sync": False, "troubles": []}
+        return replace(Report.decode(directory.read(paths.SAVED_REPORT) or b""), pid=None, in_sync=False, troubles=())
+    except ValueError:
+        return Report()
 
 
-def wait_for(directory: StateDirectory, condition: Callable[[Json], bool], seconds: float) -> Json | None:
-    """The agent's first report that meets the condition, or None if none came in time."""
+def wait_for(directory: StateDirectory, condition: Callable[[Report], bool], seconds: float) -> Report | None:
+    """Return the agent's first report that meets the condition, or None if none comes in time."""
     deadline = time.monotonic() + seconds
     while True:
         if (report := live(directory)) and condition(report):

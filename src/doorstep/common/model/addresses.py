@@ -26,6 +26,11 @@ LINK_LOCAL = "link-local"
 _BLOCK = "fe80:1:1:"
 
 
+def is_ipv4(address: str) -> bool:
+    """A dot does not tell, since Python 3.13 writes some IPv6 addresses as ::ffff:10.0.0.5."""
+    return "." in address and ":" not in address
+
+
 def slot_v4(slot: int) -> str:
     return f"240.0.{slot >> 8}.{slot & 255}"
 
@@ -35,7 +40,7 @@ def slot_v6(slot: int, interface_id: str = "") -> str:
 
 
 def slot_prefix(slot: int, guest_address: str) -> str:
-    return slot_v4(slot) if "." in guest_address else f"{slot_v6(slot)}/64"
+    return slot_v4(slot) if is_ipv4(guest_address) else f"{slot_v6(slot)}/64"
 
 
 def slot_of(peer: str) -> int | None:

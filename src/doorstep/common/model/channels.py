@@ -95,8 +95,14 @@ class Channel:
         in_headers = {part.value for _, parts in self.headers for part in parts if part.kind == "secret"}
         return frozenset(in_headers | {self.signing_key} if self.signing_key else in_headers)
 
-    def is_open_to(self, network_id: str, project_id: str) -> bool:
-        return EVERYONE in self.networks or network_id in self.networks or project_id in self.projects
+
+@dataclass(frozen=True, slots=True)
+class Credentials:
+    """These come from the files that a channel or Nova's options name. Certificates are in PEM."""
+
+    secrets: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+    ca: bytes | None = None
+    client: bytes | None = field(default=None, repr=False)
 
 
 def parse_channel(name: str, table: Mapping[str, object], channel_id: str | None = None) -> Channel:

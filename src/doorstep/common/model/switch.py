@@ -1,57 +1,49 @@
 """The local Open vSwitch, as its database describes it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
-BRIDGE = "br-doorstep"
-# In external_ids of every interface that Doorstep made. The value is a format version.
+from msgspec import Struct
+
+# Every interface that Doorstep made has this key in external_ids. The value is a format version.
 OWNER_KEY = "doorstep:owner"
-# The keys by which Nova and libvirt name an interface's VM.
+# Nova and libvirt name an interface's VM, and its guest's MAC, by these keys.
 VM_KEYS = ("vm-uuid", "vm-id")
+MAC_KEY = "attached-mac"
 
 
-@dataclass(frozen=True, slots=True)
-class Interface:
+class Interface(Struct, frozen=True):
     name: str
     bridge: str
-    # None until the switch has opened the device, and -1 if it could not.
+    # This is None until the switch has opened the device, and -1 if it could not.
     ofport: int | None
-    external_ids: Mapping[str, str]
+    uuid: int
     port_uuid: int
-    port_external_ids: Mapping[str, str]
+    iface_id: str | None = None
+    attached_mac: str | None = None
+    vm_id: str | None = None
+    # This is the one of VM_KEYS that gave `vm_id`.
+    vm_key: str = VM_KEYS[0]
+    # These are the records under FACTS_KEY and READY_KEY on the interface's port.
+    facts: str | None = None
+    acknowledgement: str | None = None
     mtu: int | None = None
     link_down: bool = False
-    uuid: int = 0
-
-    @property
-    def is_ours(self) -> bool:
-        return OWNER_KEY in self.external_ids
 
     @property
     def is_open(self) -> bool:
         return self.ofport is not None and self.ofport > 0
 
-    @property
-    def iface_id(self) -> str | None:
-        return self.external_ids.get("iface-id")
 
-    @property
-    def vm_id(self) -> str | None:
-        return next(filter(None, map(self.external_ids.get, VM_KEYS)), None)
-
-
-@dataclass(frozen=True, slots=True)
-class Bridge:
+class Bridge(Struct, frozen=True):
     uuid: int
     datapath_type: str
     secure: bool
 
 
-@dataclass(frozen=True, slots=True)
-class Switch:
+class Switch(Struct, frozen=True):
     external_ids: Mapping[str, str]
     bridges: Mapping[str, Bridge]
-    # Other people's interfaces, and Doorstep's own, by name.
+    # These are other people's interfaces, and Doorstep's own, by name.
     interfaces: Mapping[str, Interface]
     own_interfaces: Mapping[str, Interface]
 

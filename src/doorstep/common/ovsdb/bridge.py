@@ -4,9 +4,9 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from doorstep.agent.plan.wiring import Plug
 from doorstep.common.contracts import records
-from doorstep.common.model.switch import BRIDGE, OWNER_KEY, Interface, Switch
+from doorstep.common.contracts.devices import BRIDGE, SwitchPort
+from doorstep.common.model.switch import OWNER_KEY, Interface, Switch
 from doorstep.common.ovsdb.database import Database, Operation, as_map, as_uuid, edit_map, is_row
 
 # No port is in this VLAN, so a NORMAL action never sends anything into a patch port.
@@ -14,14 +14,14 @@ _DEAD_VLAN = 4095
 _RELEASE_SECONDS = 5.0
 
 
-def additions(switch: Switch, plugs: Mapping[str, Plug], datapath_type: str) -> list[Operation]:
+def additions(switch: Switch, ports: Mapping[str, SwitchPort], datapath_type: str) -> list[Operation]:
     operations = _bridge(switch, datapath_type)
-    for number, (name, plug) in enumerate(plugs.items()):
+    for number, (name, wanted) in enumerate(ports.items()):
         present = switch.own_interfaces.get(name)
         if present is None:
-            operations += _port(f"p{number}", name, plug)
-        elif present.iface_id != plug.iface_id:
-            operations.append(edit_map("Interface", _named(name), "external_ids", {"iface-id": plug.iface_id}))
+            operations += _port(f"p{number}", name, wanted)
+        elif present.iface_id != wanted.iface_id:
+            operations.append(edit_map("Interface", _named(name), "external_ids", {"iface-id": wanted.iface_id}))
     return operations
 
 
@@ -33,7 +33,7 @@ def removals(switch: Switch, interfaces: Iterable[Interface]) -> list[Operation]
 
 
 def detachment(port_uuid: int) -> Operation:
-    """Takes one port off br-doorstep."""
+    """Take one port off br-doorstep."""
     return _mutate("Bridge", _named(BRIDGE), "ports", "delete", as_uuid(port_uuid))
 
 
@@ -56,15 +56,13 @@ def bridge_removal(switch: Switch) -> list[Operation]:
     return [_mutate("Open_vSwitch", [], "bridges", "delete", as_uuid(bridge.uuid))] if bridge else []
 
 
-def lacks_receipt(interface: Interface) -> bool:
-    ids = interface.port_external_ids
-    return records.FACTS_KEY in ids and ids.get(records.READY_KEY) != records.receipt(ids[records.FACTS_KEY])
-
-
-def receipt(interface: Interface) -> Operation:
-    """Tells Neutron's agent that the facts on this port have been acted on."""
-    value = records.receipt(interface.port_external_ids[records.FACTS_KEY])
-    return edit_map("Port", is_row(interface.port_uuid), "external_ids", {records.READY_KEY: value})
+def acknowledgements(interfaces: Iterable[Interface]) -> list[Operation]:
+    """Tell Neutron's agent that the facts on these ports have been acted on, where it has not been told yet."""
+    return [
+        edit_map("Port", is_row(each.port_uuid), "external_ids", {records.READY_KEY: value})
+        for each in interfaces
+        if each.facts is not None and (value := records.acknowledgement(each.facts)) != each.acknowledgement
+    ]
 
 
 def _named(name: str) -> list[Any]:
@@ -96,15 +94,15 @@ def _bridge(switch: Switch, datapath_type: str) -> list[Operation]:
     return []
 
 
-def _port(label: str, name: str, plug: Plug) -> list[Operation]:
-    ids = {OWNER_KEY: "1", **({"iface-id": plug.iface_id} if plug.iface_id else {})}
+def _port(label: str, name: str, wanted: SwitchPort) -> list[Operation]:
+    ids = {OWNER_KEY: "1", **({"iface-id": wanted.iface_id} if wanted.iface_id else {})}
     interface: dict[str, Any] = {"name": name, "external_ids": as_map(ids)}
     port: dict[str, Any] = {"name": name, "interfaces": ["named-uuid", f"{label}_interface"]}
-    if plug.patch_peer:
-        interface |= {"type": "patch", "options": as_map({"peer": plug.patch_peer})}
+    if wanted.patch_peer:
+        interface |= {"type": "patch", "options": as_map({"peer": wanted.patch_peer})}
         port["tag"] = _DEAD_VLAN
     return [
         _insert("Interface", f"{label}_interface", interface),
         _insert("Port", label, port),
-        _mutate("Bridge", _named(plug.bridge), "ports", "insert", ["named-uuid", label]),
+        _mutate("Bridge", _named(wanted.bridge), "ports", "insert", ["named-uuid", label]),
     ]

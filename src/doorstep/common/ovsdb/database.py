@@ -183,7 +183,7 @@ class Database:
             poller.block()
             self.run()
 
-    def claim(self, lock: str) -> bool:
+    def acquire(self, lock: str) -> bool:
         """Take a lock that lasts as long as the connection. Blocks; False if another client has it."""
         self.block_until(lambda: self.connected, 5.0)
         idl = self._idl

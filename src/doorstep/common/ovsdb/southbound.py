@@ -1,21 +1,26 @@
 """Connects to the Southbound database."""
 
 import contextlib
+import socket
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from doorstep.agent.sources.ovn.bindings import COLUMNS, TABLE
 from doorstep.common.config import credentials
 from doorstep.common.config.settings import Southbound
 from doorstep.common.errors import InputError
 from doorstep.common.model.channels import Endpoint
 from doorstep.common.model.switch import Switch
 from doorstep.common.ovsdb.database import Database, use_resolver, use_tls
-from doorstep.common.ovsdb.resolver import resolve
+
+BINDINGS = "Port_Binding"
+COLUMNS = (
+    *("logical_port", "type", "datapath", "mac", "port_security", "external_ids", "parent_port", "tag"),
+    *("chassis", "additional_chassis", "requested_chassis", "requested_additional_chassis"),
+)
 
 
 def locate(settings: Southbound, switch: Switch) -> tuple[str, Sequence[str]]:
-    """This host's chassis name, and the servers to connect to."""
+    """Return this host's chassis name, and the servers to connect to."""
     chassis_name = switch.external_ids.get("system-id")
     remotes = settings.remotes or switch.external_ids.get("ovn-remote", "").replace(",", " ").split()
     if not chassis_name:
@@ -31,7 +36,7 @@ def host_names(remotes: Sequence[str]) -> list[str]:
 
 
 def tls_files(settings: Southbound) -> tuple[Path, Path, Path]:
-    """The key, certificate and CA for `ssl:` connections, checked."""
+    """Check and return the key, certificate and CA for `ssl:` connections."""
     key, certificate, ca_file = settings.private_key, settings.certificate, settings.ca_file
     if not (key and certificate and ca_file):
         raise InputError("an ssl: connection needs [ovn] ovn_sb_private_key, ovn_sb_certificate and ovn_sb_ca_cert")
@@ -48,13 +53,13 @@ def connect(settings: Southbound, remotes: Sequence[str], chassis_name: str) -> 
         "OVN_Southbound",
         remotes,
         {
-            TABLE: COLUMNS,
+            BINDINGS: COLUMNS,
             "Chassis": ["name"],
             "Chassis_Private": ["name", "external_ids"],
             "SB_Global": ["nb_cfg", "options"],
         },
         {
-            TABLE: [True] if settings.monitor_all else [],
+            BINDINGS: [True] if settings.monitor_all else [],
             "Chassis": this_chassis,
             "Chassis_Private": this_chassis,
         },
@@ -65,9 +70,16 @@ def connect(settings: Southbound, remotes: Sequence[str], chassis_name: str) -> 
 
 @contextlib.contextmanager
 def visit(settings: Southbound, switch: Switch, timeout: float) -> Iterator[tuple[str, Database]]:
-    """The chassis name and an open connection, for commands that run once."""
+    """Give a command that runs once the chassis name and an open connection."""
     chassis_name, remotes = locate(settings, switch)
-    use_resolver(resolve)
+    use_resolver(_resolve)
     with contextlib.closing(connect(settings, remotes, chassis_name)) as connection:
         connection.block_until(lambda: connection.connected, timeout)
         yield chassis_name, connection
+
+
+def _resolve(name: str) -> str | None:
+    try:
+        return str(socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)[0][4][0])
+    except OSError:
+        return None

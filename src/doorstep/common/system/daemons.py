@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import pwd
+import re
 import resource
 import select
 import signal
@@ -16,14 +17,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from doorstep.common.contracts import paths
 from doorstep.common.errors import HostError, InputError
-from doorstep.common.system import commands, state
+from doorstep.common.system import commands
 from doorstep.common.system.state import StateDirectory
 
 LOG = logging.getLogger(__name__)
 _MOST_DESCRIPTORS = 262144
 _MARK = "DOORSTEP_SERVICE"
 _MOST_RESTART_SECONDS = 5.0
+# This marks the process that keeps the tripwires standing while no agent runs.
+TRIPWIRE_KEEPER = "tripwires"
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,17 +40,17 @@ class Program:
 
 HAPROXY = Program(
     "haproxy",
-    state.HAPROXY_SOCKET,
+    paths.HAPROXY_SOCKET,
     lambda: [
         commands.find("haproxy"),
         "-W",
         "-S",
-        f"unix@{state.HAPROXY_SOCKET},mode,600",
+        f"unix@{paths.HAPROXY_SOCKET},mode,600",
         "-f",
-        state.HAPROXY_CONFIG,
+        paths.HAPROXY_CONFIG,
     ],
 )
-RESPONDER = Program("responder", state.RESPONDER_SOCKET, lambda: [sys.executable, "-P", "-m", "doorstep.responder"])
+RESPONDER = Program("responder", paths.RESPONDER_SOCKET, lambda: [sys.executable, "-P", "-m", "doorstep.responder"])
 
 
 def unprivileged_user(name: str | None) -> pwd.struct_passwd:
@@ -56,6 +60,10 @@ def unprivileged_user(name: str | None) -> pwd.struct_passwd:
                 raise InputError(f"[doorstep] user: {candidate!r} is root")
             return user
     raise InputError(f"[doorstep] user: there is no account named {name or 'nobody'!r}")
+
+
+def without_quotations(message: str) -> str:
+    return re.sub(r"'[^']*'|<[^>]*>", "'...'", message)
 
 
 def descriptor_limit() -> int:
@@ -80,7 +88,7 @@ class Mark:
                     select.select([handle], [], [], 1)
 
 
-class Service:
+class Daemon:
     """A program runs for as long as it holds its lock, which it inherits from whoever starts it."""
 
     def __init__(self, program: Program, directory: StateDirectory) -> None:
@@ -89,6 +97,7 @@ class Service:
         self._mark = Mark(program.name, directory)
         self._failed_starts = 0
         self._started_at = 0.0
+        self._last_words = ""
         self.starts = 0
 
     def is_running(self) -> bool:
@@ -98,12 +107,22 @@ class Service:
 
     def confirm(self) -> None:
         """It has answered, so its next death is not a failure to start."""
-        self._failed_starts = 0
+        self._failed_starts, self._last_words = 0, ""
+
+    def failure(self) -> str | None:
+        """Say why the program did not start, unless it has answered or stayed up since."""
+        if self._failed_starts and not self.is_running():
+            self._last_words = self.last_words() or "it said nothing"
+        elif time.monotonic() > self._started_at + 2 * _MOST_RESTART_SECONDS:
+            self._last_words = ""
+        return f"{self.program.name} does not start: {self._last_words}" if self._last_words else None
 
     def start(self) -> None:
         """Does nothing if it is running. One that keeps failing is tried ever less often."""
         if time.monotonic() < self._started_at + min(self._failed_starts**2 / 10, _MOST_RESTART_SECONDS):
             return
+        # This keeps the last attempt's words, whose log is about to be replaced.
+        self.failure()
         lock = self._directory.lock(self.program.name)
         if lock is None:
             return
@@ -129,15 +148,19 @@ class Service:
 
     def become(self) -> None:
         """Replace this process with the program, for a service manager that runs it on its own."""
-        os.set_inheritable(self._directory.claim(self.program.name), True)
+        os.set_inheritable(self._directory.acquire(self.program.name), True)
         self._end_strays()
         os.chdir(self._directory.path)
         command = self.program.command()
         os.execve(command[0], command, self._mark.environment())
 
     def last_words(self) -> str:
-        log = self._directory.read(f"{self.program.name}.log") or b""
-        return " ".join(log[-400:].decode(errors="replace").split())
+        """Return the end of the program's log, without the times and process IDs that differ at each attempt."""
+        lines = (self._directory.read(f"{self.program.name}.log") or b"").decode(errors="replace").splitlines()
+        alerts = [line for line in lines if line.startswith("[ALERT]")]
+        words = re.sub(r"^\[\w+\] +\(\d+\) : |^[-\d]+ [:,\d]+ ", "", "\n".join(alerts[:3] or lines[-1:]), flags=re.M)
+        # What HAProxy quotes from a line of its configuration may be a secret.
+        return " ".join((without_quotations(words) if "parsing [" in words else words).split())[:600]
 
     def pid(self) -> int | None:
         """None also when it runs in another container."""

@@ -10,10 +10,10 @@ import struct
 from collections.abc import Mapping
 from pathlib import Path
 
-from doorstep.agent.plan.wiring import GATEWAY_PORT
-from doorstep.common.changes import changed_keys
+from doorstep.common.contracts.devices import GATEWAY_PORT
 from doorstep.common.model import addresses
 from doorstep.common.model.addresses import USUAL_MTU
+from doorstep.common.model.difference import edits
 from doorstep.common.system import commands, links, netns
 
 _DEVICE = "gateway"
@@ -46,7 +46,7 @@ class Gateway:
     def exists(self) -> bool:
         return _is_namespace(self.namespace) and links.exists(GATEWAY_PORT)
 
-    def doubt(self) -> None:
+    def recheck(self) -> None:
         """Have the addresses and routes set again."""
         self._configured = False
 
@@ -67,13 +67,13 @@ class Gateway:
             self._configured = True
 
     def set_routes(self, mtus: Mapping[str, int]) -> None:
-        """So that nothing larger than a guest's MTU is sent to it."""
+        """Give each slot its guest's MTU, so that nothing larger is sent to it."""
         if self._routes is None:
             self._routes = self._read_routes()
         lines = [
-            self._route(prefix, mtus[prefix]) if prefix in mtus else f"route delete {prefix}"
-            for prefix in changed_keys(self._routes, mtus)
-            if self._routes.get(prefix) != mtus.get(prefix) and self._can_route(prefix)
+            self._route(prefix, mtu) if mtu else f"route delete {prefix}"
+            for prefix, mtu in edits(self._routes, mtus).items()
+            if self.ipv6 or addresses.is_ipv4(prefix)
         ]
         self._routes = None
         commands.ip(lines, self.namespace)
@@ -87,11 +87,8 @@ class Gateway:
     def _names(self) -> list[str]:
         return [path.name for path in netns.DIRECTORY.glob(f"{self._prefix}*")]
 
-    def _can_route(self, prefix: str) -> bool:
-        return self.ipv6 or "." in prefix
-
     def _route(self, prefix: str, mtu: int) -> str:
-        if "." in prefix:
+        if addresses.is_ipv4(prefix):
             return f"route replace {prefix} via {addresses.NEXT_HOP_V4} dev {_DEVICE} onlink mtu {min(mtu, self._mtu)}"
         return f"route replace {prefix} via {addresses.NEXT_HOP_V6} dev {_DEVICE} mtu {min(max(mtu, 1280), self._mtu)}"
 

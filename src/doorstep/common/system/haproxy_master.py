@@ -6,8 +6,8 @@ import socket
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from doorstep.common.contracts import paths
 from doorstep.common.errors import HostError
-from doorstep.common.system import state
 from doorstep.common.system.state import StateDirectory
 
 # A command with its payload must fit the master's buffer.
@@ -35,7 +35,7 @@ class Master:
     def ask(self, command: str, worker: int | None = None) -> str:
         line = command if worker is None else f"@!{worker} {command}"
         try:
-            with self._directory.connect(state.HAPROXY_SOCKET, self._timeout) as connection:
+            with self._directory.connect(paths.HAPROXY_SOCKET, self._timeout) as connection:
                 connection.sendall(f"{line}\n".encode())
                 connection.shutdown(socket.SHUT_WR)
                 with connection.makefile("rb") as answer:

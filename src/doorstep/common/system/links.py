@@ -4,7 +4,7 @@ import socket
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
-from doorstep.agent.plan.wiring import OUTER_VETH
+from doorstep.common.contracts.devices import OUTER_VETH
 from doorstep.common.model.addresses import USUAL_MTU
 from doorstep.common.system.commands import ip
 
@@ -68,9 +68,9 @@ class Links:
         self._ready: set[str] = set()
         self._mtu = 0
 
-    def doubt(self, names: Collection[str]) -> None:
-        """Have these pairs checked again."""
-        self._ready.difference_update(names)
+    def recheck(self, outer: str) -> None:
+        """Have this pair checked again."""
+        self._ready.discard(outer)
 
     def add(self, pairs: Mapping[str, str], mtu: int, release: Release) -> None:
         if mtu != self._mtu:

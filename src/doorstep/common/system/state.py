@@ -12,28 +12,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from doorstep.common.contracts.paths import CERTIFICATES, JAIL
 from doorstep.common.errors import HostError
-
-AGENT_SOCKET = "agent.sock"
-HAPROXY_CONFIG = "haproxy.cfg"
-HAPROXY_SOCKET = "haproxy.sock"
-HAPROXY_SCRIPT = "haproxy.lua"
-GUESTS_MAP = "guests.map"
-GRANTS_MAP = "grants.map"
-CERTIFICATES = "certificates"
-RESPONDER_SOCKET = "responder.sock"
-RESPONDER_TABLE = "responder.v1.jsonl"
-LAST_GOOD_CHANNELS = "channels.v1.toml"
-RESOLVED_NAMES = "names.v1.json"
-EARLIER_LIVENESS = "liveness.v1.json"
-
-# HAProxy's root directory, with the sockets between it and the responder.
-JAIL = "jail"
-DOCUMENTS_SOCKET = "documents.sock"
-HOLD_SOCKET = "hold.sock"
-LOG_SOCKET = "log.sock"
-NOVA_SOCKET = "nova.sock"
-PAUSE_SOCKET = "pause.sock"
 
 
 class StateDirectory:
@@ -95,7 +75,7 @@ class StateDirectory:
             return None
         return descriptor
 
-    def claim(self, process: str) -> int:
+    def acquire(self, process: str) -> int:
         """As `lock`, but sits out another process's `is_running`, and raises if the lock stays held."""
         deadline = time.monotonic() + 0.5
         while (descriptor := self.lock(process)) is None:

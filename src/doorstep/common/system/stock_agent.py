@@ -13,8 +13,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 METADATA_AGENT, OVN_AGENT = "neutron-ovn-metadata-agent", "neutron-ovn-agent"
-# The name of the lock that `doorstep takeover` holds. It lets the agent start beside a stock one.
-TAKEOVER_LOCK = "takeover"
 
 # As started, or as it retitles itself: "neutron-ovn-agent (COMMAND)" or "...: master process [COMMAND]".
 _COMMAND = re.compile(rf"(?:\S*python[\d.]* (?:-\S+ )*)?(?:\S*/)?({METADATA_AGENT}|{OVN_AGENT})(?:[ :]|$)")

@@ -69,7 +69,7 @@ class Publisher:
                 encoded = _encode(facts) if facts else None
                 if encoded != plug.facts:
                     edits[plug.row] = encoded
-                if not is_final or (encoded and plug.receipt != records.receipt(encoded)):
+                if not is_final or (encoded and plug.receipt != records.acknowledgement(encoded)):
                     unready.add(plug.port_id)
         self._feed.follow(network_ids, has_served=contents.channels is not None)
         self._gateways.keep_only(network_ids)

@@ -11,11 +11,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from doorstep.common.contracts import table
-from doorstep.common.contracts.table import Json
+from doorstep.common.contracts.grants import is_granted
+from doorstep.common.contracts.table import ChannelEntry, UdpBackend, UdpCounters
 from doorstep.common.model.addresses import LINK_LOCAL, slot_of
 from doorstep.responder.answers import complain
-from doorstep.responder.table import Table
+from doorstep.responder.table import LiveTable
 from doorstep.responder.udp.backends import Backend, Pool
 from doorstep.responder.udp.proxy_header import proxy_header
 
@@ -43,7 +43,7 @@ class _Flow:
 
 
 class _Channel:
-    def __init__(self, listener: str, entry: Json) -> None:
+    def __init__(self, listener: str, entry: ChannelEntry) -> None:
         self.listener, self.entry = listener, entry
         self.fronts: list[socket.socket] = []
         self.flows: dict[Any, _Flow] = {}
@@ -52,7 +52,7 @@ class _Channel:
 
 
 class Relay:
-    def __init__(self, known: Table, gateway_socket: Callable[[int], socket.socket]) -> None:
+    def __init__(self, known: LiveTable, gateway_socket: Callable[[int], socket.socket]) -> None:
         self._table, self._gateway_socket = known, gateway_socket
         self._loop = asyncio.get_running_loop()
         self._channels: dict[str, _Channel] = {}
@@ -63,26 +63,25 @@ class Relay:
         known.observers.append(self._follow_table)
         self._follow_table()
 
-    def counters(self) -> Json:
+    def counters(self) -> dict[str, UdpCounters]:
         return {
-            listener: {
-                "flows": len(channel.flows),
+            listener: UdpCounters(
+                flows=len(channel.flows),
                 **{name: channel.counts[name] for name in ("to_backends", "to_guests", "refused", "evicted")},
-                "backends": [{"address": list(each.address), "up": each.is_up} for each in channel.pool.backends],
-            }
+                backends=tuple(UdpBackend(each.address, each.is_up) for each in channel.pool.backends),
+            )
             for listener, channel in self._channels.items()
         }
 
     def _follow_table(self) -> None:
-        entries = self._table.sections[table.CHANNELS]
-        wanted = {listener: entry for listener, entry in entries.items() if entry["protocol"] == "udp"}
+        wanted = {listener: entry for listener, entry in self._table.channels.items() if entry.protocol == "udp"}
         for listener in self._channels.keys() - wanted.keys():
             self._close_channel(self._channels.pop(listener))
         for listener, entry in wanted.items():
             channel = self._channels.setdefault(listener, _Channel(listener, entry))
-            reframed = entry["proxy_protocol"] != channel.entry["proxy_protocol"]
+            reframed = entry.proxy_protocol != channel.entry.proxy_protocol
             channel.entry = entry
-            channel.pool.update([(host, port) for host, port in entry["servers"]], entry["health_check_port"])
+            channel.pool.update(entry.servers, entry.health_check_port)
             for flow in list(channel.flows.values()):
                 if reframed or self._owner(channel, flow.slot) != flow.guest_key:
                     self._close(flow)
@@ -91,13 +90,13 @@ class Relay:
         self._sweep()
 
     def _owner(self, channel: _Channel, slot: int) -> str | None:
-        """The key of the guest at this slot, if the channel is open to it."""
+        """Return the key of the guest at this slot, if the channel is open to it."""
         key = self._table.slots.get(slot, ("",))[0]
-        guest = self._table.guest(key)
-        return key if guest and self._table.is_open(channel.listener, guest) else None
+        guest = self._table.guests.get(key)
+        return key if guest and is_granted(self._table.grants, channel.listener, guest) else None
 
     def _listen(self, channel: _Channel) -> None:
-        families = [socket.AF_INET, socket.AF_INET6][: 2 if self._table.settings["ipv6"] else 1]
+        families = [socket.AF_INET, socket.AF_INET6][: 2 if self._table.settings.ipv6 else 1]
         for family in families[len(channel.fronts) :]:
             front = self._gateway_socket(family)
             try:
@@ -105,7 +104,7 @@ class Relay:
                 front.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**21)
                 if family == socket.AF_INET6:
                     front.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
-                front.bind(("", channel.entry["port"]))
+                front.bind(("", channel.entry.port))
             except OSError:
                 front.close()
                 raise
@@ -178,7 +177,7 @@ class Relay:
         except OSError:
             backend.rest()
             return None
-        header = self._header(channel, slot, peer) if channel.entry["proxy_protocol"] else b""
+        header = self._header(channel, slot, peer) if channel.entry.proxy_protocol else b""
         flow = channel.flows[peer] = _Flow(channel, key, slot, peer, front, header, backend, back, time.monotonic())
         self._by_guest[key].add(flow)
         self._room -= 1
@@ -188,7 +187,7 @@ class Relay:
     def _make_room(self, key: str) -> bool:
         """A resolver uses a new port for each query, so at the limit the port's idlest flow gives way."""
         own = self._by_guest.get(key, ())
-        if len(own) >= self._table.settings["udp_flows"] or self._room <= 0:
+        if len(own) >= self._table.settings.udp_flows or self._room <= 0:
             crowded = own if self._room > 0 else max(self._by_guest.values(), key=len, default=())
             if not crowded:
                 return False
@@ -199,12 +198,10 @@ class Relay:
 
     def _header(self, channel: _Channel, slot: int, peer: Any) -> bytes:
         key, address = self._table.slots[slot]
-        guest = self._table.sections[table.GUESTS][key]
         if address == LINK_LOCAL:
             interface_id = socket.inet_pton(socket.AF_INET6, peer[0].partition("%")[0])[8:]
             address = socket.inet_ntop(socket.AF_INET6, b"\xfe\x80" + bytes(6) + interface_id)
-        identity = table.proxy_identity(guest["instance_id"] or "", guest["project_id"], guest["port_id"])
-        return proxy_header(address, peer[1], channel.entry["port"], identity)
+        return proxy_header(address, peer[1], channel.entry.port, self._table.guests[key].proxy_id())
 
     def _sweep(self) -> None:
         now = time.monotonic()
@@ -212,7 +209,7 @@ class Relay:
             try:
                 self._listen(channel)
             except OSError as error:
-                complain(f"channel {channel.entry['name']!r} cannot listen: {error.strerror}")
+                complain(f"channel {channel.entry.name!r} cannot listen: {error.strerror}")
             channel.pool.rest_the_silent(now)
             leaving = {
                 each for each in {flow.backend for flow in channel.flows.values()} if channel.pool.should_leave(each)
@@ -220,7 +217,7 @@ class Relay:
             for flow in list(channel.flows.values()):
                 if channel.flows.get(flow.peer) is not flow:
                     continue
-                if now - flow.used_at > channel.entry["idle_timeout"]:
+                if now - flow.used_at > channel.entry.idle_timeout:
                     self._close(flow)
                 elif flow.backend in leaving:
                     # The guest has had time to send it again itself.

@@ -1,16 +1,14 @@
 """Puts the whole configuration together. Paths in it are relative to the state folder."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from doorstep.agent.plan.channels import Credentials, Listener
-from doorstep.agent.plan.haproxy.channels import added_header_bytes, channel_section, shared_tables
+from doorstep.agent.plan.haproxy.channel_sections import added_header_bytes, channel_section, shared_tables
 from doorstep.agent.plan.haproxy.metadata import MAX_REQUEST_BYTES, SCRIPT, metadata_sections
 from doorstep.agent.plan.haproxy.syntax import Environment, certificate_file, section
-from doorstep.common.config.settings import Settings
-from doorstep.common.model.channels import Endpoint
-from doorstep.common.system import state
+from doorstep.agent.snapshot import Services
+from doorstep.common.contracts import paths
 
 # For listeners, health checks and the like.
 _SPARE_DESCRIPTORS = 64
@@ -28,15 +26,10 @@ class ProxyConfig:
     fingerprint: str
 
 
-def proxy_config(
-    settings: Settings,
-    environment: Environment,
-    nova_servers: Sequence[tuple[Endpoint, Endpoint]],
-    nova_credentials: Credentials,
-    listeners: Sequence[Listener],
-) -> ProxyConfig:
-    proxied = [listener for listener in listeners if listener.channel.transport == "tcp"]
-    spare = _SPARE_DESCRIPTORS + 4 * settings.proxy_threads + len(nova_servers)
+def proxy_config(services: Services, environment: Environment) -> ProxyConfig:
+    settings = services.settings
+    proxied = [listener for listener in services.listeners if listener.channel.transport == "tcp"]
+    spare = _SPARE_DESCRIPTORS + 4 * settings.proxy_threads + len(services.nova_servers)
     spare += sum(2 + len(listener.servers) for listener in proxied)
     host_limit = max(64, min(settings.limits.host_connections, (environment.max_descriptors - spare) // 2))
     rewrite = _SPARE_BYTES + min(max(map(added_header_bytes, proxied), default=0), _MOST_ADDED_BYTES)
@@ -46,7 +39,7 @@ def proxy_config(
         section(
             "global",
             [
-                f"chroot {state.JAIL}",
+                f"chroot {paths.JAIL}",
                 f"uid {environment.uid}",
                 f"gid {environment.gid}",
                 f"nbthread {settings.proxy_threads}",
@@ -60,7 +53,7 @@ def proxy_config(
                 "tune.ssl.cachesize 0",
                 # Else HAProxy loads every CA of the system, for a client that is never used.
                 "httpclient.ssl.verify none",
-                f"lua-load {state.HAPROXY_SCRIPT}",
+                f"lua-load {paths.HAPROXY_SCRIPT}",
                 "spread-checks 20",
                 "set-var proc.delayed int(0)",
                 "set-var proc.refused int(0)",
@@ -82,15 +75,15 @@ def proxy_config(
                 f"timeout http-keep-alive {timeouts.http_keep_alive}s",
             ],
         ),
-        *metadata_sections(settings, environment, nova_servers, nova_credentials),
+        *metadata_sections(services, environment),
         *shared_tables(),
         # Loads the map even with no channel, so that every worker takes the same edits.
-        section("backend grants", [f"acl unused str(-),map({state.GRANTS_MAP}) -m found"]),
+        section("backend grants", [f"acl unused str(-),map({paths.GRANTS_MAP}) -m found"]),
         *(channel_section(listener, settings, environment, host_limit) for listener in proxied),
     ]
-    credentials = [nova_credentials, *(listener.credentials for listener in proxied)]
+    credentials = [services.nova_credentials, *(listener.credentials for listener in proxied)]
     pems = [pem for each in credentials for pem in (each.ca, each.client) if pem]
     fingerprint = hashlib.sha256("".join(sections).encode() + SCRIPT).hexdigest()[:16]
     sections.append(section("global", [f"description {fingerprint}"]))
-    files = {state.HAPROXY_SCRIPT: SCRIPT, **{certificate_file(pem): pem for pem in pems}}
+    files = {paths.HAPROXY_SCRIPT: SCRIPT, **{certificate_file(pem): pem for pem in pems}}
     return ProxyConfig("\n".join(sections), files, fingerprint)

@@ -5,16 +5,13 @@ fails goes to the responder's `hold` socket, which repeats it until Nova is back
 responder fails alternates between it and `pause`, which answers 503 after a quarter of a second.
 """
 
-from collections.abc import Sequence
-
-from doorstep.agent.plan.channels import Credentials
 from doorstep.agent.plan.haproxy import syntax
 from doorstep.agent.plan.haproxy.syntax import LOOK_UP_GUEST, Environment, field, section
-from doorstep.agent.plan.identity import NO_INSTANCE, WITH_TRUNKS, Field
+from doorstep.agent.snapshot import Servers, Services
 from doorstep.common.config.settings import Limits, Settings
-from doorstep.common.contracts.table import AWAY, GUEST_HEADER, HOLD_SECONDS, MAX_WAIT_SECONDS, RETRY_HEADER
-from doorstep.common.model.channels import Endpoint
-from doorstep.common.system import state
+from doorstep.common.contracts import paths
+from doorstep.common.contracts.identity import Field, Route
+from doorstep.common.contracts.proxy import AWAY, GUEST_HEADER, HOLD_SECONDS, MAX_WAIT_SECONDS, RETRY_HEADER
 
 # Line, headers and body together. Nova's only POST is a password of about 1 KiB.
 MAX_REQUEST_BYTES = 16384
@@ -29,20 +26,16 @@ SCRIPT = b'core.register_action("delay", {"http-req"}, function() core.msleep(12
 
 _TEXT = "content-type text/plain"
 _UNAVAILABLE = f'{_TEXT} string "Metadata is not available yet. Try again.\\n" hdr Retry-After 1'
-_PAUSE = f"server pause unix@/{state.PAUSE_SOCKET}"
+_PAUSE = f"server pause unix@/{paths.PAUSE_SOCKET}"
 
 
-def metadata_sections(
-    settings: Settings,
-    environment: Environment,
-    servers: Sequence[tuple[Endpoint, Endpoint]],
-    credentials: Credentials,
-) -> list[str]:
+def metadata_sections(services: Services, environment: Environment) -> list[str]:
+    settings = services.settings
     to_responder = [
         *_persistent(),
         "http-request set-header Host doorstep",
-        f"http-request set-header {GUEST_HEADER} %[{field(Field.GUEST, 'txn')}]",
-        f"server responder unix@/{state.DOCUMENTS_SOCKET}",
+        f"http-request set-header {GUEST_HEADER} %[{field(Field.KEY, 'txn')}]",
+        f"server responder unix@/{paths.DOCUMENTS_SOCKET}",
         _PAUSE,
     ]
     owner = f"mode 600 uid {environment.uid}"
@@ -57,7 +50,7 @@ def metadata_sections(
         section(
             "listen pause",
             [
-                f"bind unix@{state.JAIL}/{state.PAUSE_SOCKET} {owner}",
+                f"bind unix@{paths.JAIL}/{paths.PAUSE_SOCKET} {owner}",
                 # After a failure on a reused connection, HAProxy would close on the guest with no answer.
                 "option httpclose",
                 f"timeout tarpit {_PAUSE_MS}ms",
@@ -67,11 +60,11 @@ def metadata_sections(
     ]
     if not settings.metadata_dir:
         again = [
-            f"bind unix@{state.JAIL}/{state.NOVA_SOCKET} {owner}",
+            f"bind unix@{paths.JAIL}/{paths.NOVA_SOCKET} {owner}",
             f"http-request set-header {RETRY_HEADER} 1",
             "default_backend nova",
         ]
-        sections += [section("frontend nova_again", again), _nova(settings, servers, credentials)]
+        sections += [section("frontend nova_again", again), _nova(services)]
     return sections
 
 
@@ -105,7 +98,7 @@ def _limit_rules(limits: Limits) -> tuple[list[str], list[str]]:
     over = [f"sc{counter}_gpc0_rate ge {rate.requests}" for counter, rate in enumerate(limits.rates)]
     if limits.connections:
         over.append(f"sc0_conn_cur gt {limits.connections}")
-    port = f"{LOOK_UP_GUEST},field({Field.GUEST.value},|)"
+    port = f"{LOOK_UP_GUEST},field({Field.KEY.value},|)"
     counters = range(len(limits.rates) or 1)
     early = [f"tcp-request connection track-sc{counter} {port} table rate{counter}" for counter in counters]
     if limits.connections:
@@ -147,7 +140,7 @@ def _frontend(settings: Settings, environment: Environment) -> str:
         "timeout tarpit 1s",
         f"http-request tarpit status 503 {_UNAVAILABLE} unless {{ var(txn.guest) -m found }}",
         f'http-request return status 404 {_TEXT} string "This port belongs to no instance.\\n"'
-        f" if {{ {route} -m str {NO_INSTANCE} }} !own_path",
+        f" if {{ {route} -m str {Route.NO_INSTANCE} }} !own_path",
         f"http-request del-header '^(?!(?:{_ALLOWED_HEADERS})$)' -m reg",
         f"http-request add-header X-Instance-ID %[{field(Field.INSTANCE_ID, 'txn')}]",
         f"http-request add-header X-Tenant-ID %[{field(Field.PROJECT_ID, 'txn')}]",
@@ -164,14 +157,15 @@ def _frontend(settings: Settings, environment: Environment) -> str:
     else:
         lines += [
             # Nova ignores slashes, dots and escapes in a path, so the responder has the last word.
-            f"use_backend responder if {{ {route} -m str {WITH_TRUNKS} }} {{ path,url_dec -m sub _data.json }}",
+            f"use_backend responder if {{ {route} -m str {Route.WITH_TRUNKS} }} {{ path,url_dec -m sub _data.json }}",
             "default_backend nova",
         ]
     return section("frontend metadata", lines)
 
 
-def _nova(settings: Settings, servers: Sequence[tuple[Endpoint, Endpoint]], credentials: Credentials) -> str:
-    nova, timeouts = settings.nova, settings.timeouts
+def _nova(services: Services) -> str:
+    nova, timeouts = services.settings.nova, services.settings.timeouts
+    servers, credentials = services.nova_servers, services.nova_credentials
     lines = [
         *_persistent(),
         f"timeout connect {min(timeouts.connect, _CONNECT_SECONDS)}s",
@@ -184,7 +178,7 @@ def _nova(settings: Settings, servers: Sequence[tuple[Endpoint, Endpoint]], cred
         # A port with few connections goes ahead of a greedy one in the queue.
         "http-request set-priority-class sc0_conn_cur,div(4)",
         *_choose_server(servers),
-        f"server hold unix@/{state.HOLD_SOCKET}",
+        f"server hold unix@/{paths.RETRY_SOCKET}",
         _PAUSE,
     ]
     for number, (written, address) in enumerate(servers):
@@ -202,7 +196,7 @@ def _nova(settings: Settings, servers: Sequence[tuple[Endpoint, Endpoint]], cred
     return section("backend nova", lines)
 
 
-def _choose_server(servers: Sequence[tuple[Endpoint, Endpoint]]) -> list[str]:
+def _choose_server(servers: Servers) -> list[str]:
     """A random server that is up, and the Host header that goes with it."""
     if len(servers) == 1:
         return [f"http-request set-header Host {servers[0][0]}", "use-server nova0 if TRUE"]

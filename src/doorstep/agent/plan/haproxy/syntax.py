@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from doorstep.agent.plan.channels import Credentials
-from doorstep.agent.plan.identity import Field
+from doorstep.common.contracts import paths
+from doorstep.common.contracts.identity import Field
 from doorstep.common.model.addresses import LINK_LOCAL
-from doorstep.common.system import state
+from doorstep.common.model.channels import Credentials
 
-LOOK_UP_GUEST = f"src,map_ip({state.GUESTS_MAP})"
+LOOK_UP_GUEST = f"src,map_ip({paths.GUESTS_MAP})"
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,14 +69,14 @@ def access_log(service: str, http: bool) -> list[str]:
     # The query is left out: a guest may put a token there.
     what = "method=%HM path=%{+Q+E}HPO status=%ST ms=%Ta" if http else "ms=%Tt"
     return [
-        f"log unix@/{state.LOG_SOCKET} len 2048 format raw local0 info info",
+        f"log unix@/{paths.LOG_SOCKET} len 2048 format raw local0 info info",
         f"log-format 'service={service} {who} address=%[var(sess.address)] {what} bytes=%B end=%ts'",
     ]
 
 
 def certificate_file(pem: bytes) -> str:
     """Named for its content, so that a rotation changes the configuration and reloads it."""
-    return f"{state.CERTIFICATES}/{hashlib.sha256(pem).hexdigest()[:24]}.pem"
+    return f"{paths.CERTIFICATES}/{hashlib.sha256(pem).hexdigest()[:24]}.pem"
 
 
 def tls_options(credentials: Credentials, server_name: str | None, verify: bool = True) -> str:

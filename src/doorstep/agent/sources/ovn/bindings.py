@@ -4,38 +4,34 @@ import bisect
 import ipaddress
 import re
 import socket
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from doorstep.common.contracts import records
 from doorstep.common.errors import InputError
 from doorstep.common.model import text
+from doorstep.common.model.addresses import is_ipv4
 from doorstep.common.ovsdb.database import Row
 
-TABLE = "Port_Binding"
-COLUMNS = (
-    *("logical_port", "type", "datapath", "mac", "port_security", "external_ids", "parent_port", "tag"),
-    *("chassis", "additional_chassis", "requested_chassis", "requested_additional_chassis"),
-)
 _MAC = re.compile(r"\b[0-9a-f]{2}(?::[0-9a-f]{2}){5}(?= |$)")
 _IPV4 = re.compile(r"(?<= )[0-9]{1,3}(?:\.[0-9]{1,3}){3}(?![^ ])")
 
 
-@dataclass(frozen=True, slots=True)
-class Binding:
-    """A VM's port, an external port or a subport."""
+class Binding(Struct, frozen=True):
+    """This is the row of a VM's port, an external port or a subport."""
 
     name: str
     external: bool
     datapath: int
     chassis: int | None
-    # Where it is going, or also bound, during a live migration.
+    # It is going to these, or is also bound to them, during a live migration.
     other_chassis: frozenset[int]
     parent: str | None
     tag: int | None
     device_id: str
-    # Every MAC that it may send from or be sent to.
+    # It may send from, or be sent to, any of these.
     claimed_macs: frozenset[str]
-    # Why the fields below could not be read.
+    # This says why the fields below could not be read.
     problem: str | None = None
     port_id: str = ""
     project_id: str = ""
@@ -46,9 +42,8 @@ class Binding:
     trunk_id: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Localport:
-    """A network's metadata port."""
+class Localport(Struct, frozen=True):
+    """This is the row of a network's metadata port."""
 
     name: str
     datapath: int
@@ -56,12 +51,12 @@ class Localport:
     mac: str
     mtu: int | None
     open_channels: tuple[str, ...]
-    # Packed and sorted, so that a network of thousands of subnets costs a guest one search.
-    addresses: tuple[bytes, ...] = field(repr=False)
+    # They are packed and sorted, so that a network of thousands of subnets costs a guest one search.
+    addresses: tuple[bytes, ...]
 
     def next_hops(self, cidrs: tuple[str, ...]) -> tuple[str, ...]:
         hops = []
-        for network in (ipaddress.IPv4Interface(cidr).network for cidr in cidrs if "." in cidr and ":" not in cidr):
+        for network in (ipaddress.IPv4Interface(cidr).network for cidr in cidrs if is_ipv4(cidr)):
             index = bisect.bisect_left(self.addresses, network.network_address.packed)
             if index < len(self.addresses) and self.addresses[index] <= network.broadcast_address.packed:
                 hops.append(socket.inet_ntoa(self.addresses[index]))
@@ -69,7 +64,7 @@ class Localport:
 
 
 def read_row(row: Row) -> Binding | Localport | None:
-    """None for the kinds of port that are no concern of ours."""
+    """Return None for the kinds of port that do not concern Doorstep."""
     if row["type"] == "localport":
         return _localport(row)
     if row["type"] not in ("", "external"):
@@ -108,7 +103,7 @@ def read_row(row: Row) -> Binding | Localport | None:
 
 
 def _addresses(entries: tuple[str, ...], neutron_cidrs: str) -> tuple[str, tuple[str, ...]]:
-    """The port's own MAC and fixed addresses, among those of its address pairs."""
+    """Pick out the port's own MAC and fixed addresses from those of its address pairs."""
     candidates = [words for words in map(str.split, entries) if words and words != ["unknown"]]
     if not candidates:
         raise InputError("its only address is 'unknown', so its packets cannot be told from another port's")

@@ -1,13 +1,12 @@
 """Finds the names of metadata ports. No column of a localport says whose it is in a way that `==` could pick."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 from uuid import UUID
 
-from doorstep.agent.sources.ovn.bindings import TABLE
-from doorstep.common.changes import patched
 from doorstep.common.ovsdb.database import Database, as_uuid
+from doorstep.common.ovsdb.southbound import BINDINGS
 
 # Each select scans the table. Past this many, one that lists every localport's name is cheaper.
 _MOST_SELECTS = 8
@@ -15,27 +14,23 @@ _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.1, 10.0
 
 
 class LocalportSearch:
-    """Looks once on each datapath, and again while one has no metadata port."""
+    """It looks once on each datapath, and again while one has no metadata port."""
 
     def __init__(self, database: Database) -> None:
-        # By datapath.
+        # These are by datapath. The mapping is replaced, never changed.
         self.found: Mapping[int, tuple[str, ...]] = {}
         self._database = database
         self._wanted = frozenset[int]()
-        self._planned_for: object = None
-        # For each datapath that lacks a metadata port: when to look again, and the wait after that.
+        # Each datapath that lacks a metadata port maps to the time of the next look, and the wait after that.
         self._due: dict[int, tuple[float, float]] = {}
         self._in_flight: set[int] = set()
         self._news = False
 
-    def want(self, datapaths: frozenset[int], served: frozenset[int]) -> None:
-        if (datapaths, served, self.found) == self._planned_for:
-            return
+    def want(self, datapaths: frozenset[int], having_one: Set[int]) -> None:
         self._wanted = datapaths
-        self.found = patched(self.found, self.found.keys() - datapaths, {})
-        lacking = datapaths - (self.found.keys() & served)
+        self.found = {each: names for each, names in self.found.items() if each in datapaths}
+        lacking = datapaths - (self.found.keys() & having_one)
         self._due = {each: self._due.get(each, (0.0, _FIRST_RETRY_SECONDS)) for each in lacking}
-        self._planned_for = datapaths, served, self.found
 
     def take_news(self) -> bool:
         news, self._news = self._news, False
@@ -51,7 +46,7 @@ class LocalportSearch:
             self._due[datapath] = now + wait, min(wait * 1.25, _LAST_RETRY_SECONDS)
         self._in_flight.update(batch)
         filters = [[["datapath", "==", as_uuid(each)]] for each in batch] if len(batch) <= _MOST_SELECTS else [[]]
-        select = {"op": "select", "table": TABLE, "columns": ["logical_port", "datapath"]}
+        select = {"op": "select", "table": BINDINGS, "columns": ["logical_port", "datapath"]}
         operations = [{**select, "where": [*where, ["type", "==", "localport"]]} for where in filters]
         self._database.submit(operations, lambda results: self._answered(batch, results))
 
@@ -62,6 +57,6 @@ class LocalportSearch:
         names: dict[int, list[str]] = {datapath: [] for datapath in batch if datapath in self._wanted}
         for row in (row for result in results for row in result["rows"]):
             names.get(UUID(row["datapath"][1]).int, []).append(row["logical_port"])
-        found = patched(self.found, (), {datapath: tuple(sorted(each)) for datapath, each in names.items()})
-        self._news |= found is not self.found
+        found = {**self.found, **{datapath: tuple(sorted(each)) for datapath, each in names.items()}}
+        self._news |= found != self.found
         self.found = found

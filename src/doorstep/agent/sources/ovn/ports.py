@@ -1,165 +1,125 @@
 """Joins bindings, localports and local interfaces into ports. No I/O."""
 
 from collections import defaultdict
-from collections.abc import Container, Hashable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterable, Mapping, Sequence
 
+from msgspec import Struct
+
+from doorstep.agent.cache import PortCache
+from doorstep.agent.snapshot import Port, Skipped, Trunk, addresses_of, checked_instance
 from doorstep.agent.sources.ovn.bindings import Binding, Localport
-from doorstep.common.changes import Memo, Ties, changed_keys, patched
+from doorstep.common.contracts.devices import MetadataPort
 from doorstep.common.contracts.records import MAX_SUBPORTS, SubportFacts
 from doorstep.common.errors import InputError
 from doorstep.common.model import text
-from doorstep.common.model.ports import MetadataPort, Port, Skipped, Trunk, addresses_of, checked_instance
 from doorstep.common.model.switch import Interface
 
 _WAITING = "waiting for the Southbound database"
 
 
-@dataclass(frozen=True, slots=True)
-class Knowledge:
-    chassis: int | None = None
-    # By iface-id.
-    interfaces: Mapping[str, Interface] = field(default_factory=dict)
-    bindings: Mapping[str, Binding] = field(default_factory=dict)
-    localports: Mapping[str, Localport] = field(default_factory=dict)
-    # Names whose row and subports have all arrived, if they exist.
-    received: Mapping[str, object] = field(default_factory=dict)
-    # Datapaths whose localports have all arrived, if they exist.
-    searched: Mapping[int, object] = field(default_factory=dict)
-    # Every row arrives, so the two above say nothing.
-    has_all: bool = False
+class Knowledge(Struct, frozen=True):
+    chassis: int | None
+    # These are by iface-id.
+    interfaces: Mapping[str, Interface]
+    bindings: Sequence[Binding]
+    localports: Sequence[Localport]
+    # These ports are served already, so they need not wait for a new subport's rows.
+    served: Container[str] = ()
+    # The rows of these ports and their subports, and the localports of these datapaths, have all arrived
+    # if they exist. With monitor_all every row arrives, and both are None.
+    received: Container[str] | None = None
+    searched: Container[int] | None = None
+
+    def has_rows_of(self, name: str) -> bool:
+        return self.received is None or name in self.received
+
+    def has_localports_of(self, binding: Binding) -> bool:
+        return self.searched is None or binding.datapath in self.searched
 
 
-class Joiner:
-    """Works out again only the ports that a change can reach."""
-
-    def __init__(self) -> None:
-        self.ports: Mapping[str, Port | Skipped] = {}
-        # For each port that is on this host or bound to it: its datapath, and those of its subports.
-        self.datapaths: Mapping[str, frozenset[int]] = {}
-        self._awaited: Mapping[str, int] = {}
-        self._known = Knowledge()
-        self._by_datapath: dict[int, Localport] = {}
-        self._ties = Ties()
-        self._port = Memo(_port)
-        self._subport = Memo(_subport_facts)
-
-    def follow(self, known: Knowledge) -> None:
-        if known.localports is not self._known.localports:
-            self._by_datapath = {each.datapath: each for _, each in sorted(known.localports.items(), reverse=True)}
-        changed, self._known = _changed_names(self._known, known), known
-        if not changed:
-            return
-        names = self._ties.retie({name: _ties_of(known.bindings.get(name)) for name in changed})
-        bindings = [known.bindings[name] for name in names if name in known.bindings]
-        local = _local_bindings(known, bindings)
-        awaited = {each.name: each.datapath for each in bindings if _is_awaited(known, each)}
-        datapaths = {name: frozenset([datapath]) for name, datapath in awaited.items()}
-        for name, children in local.items():
-            datapaths[name] = frozenset([each.datapath for each in (known.bindings[name], *children)])
-        self.ports = patched(self.ports, names, _without_binding(known, names, local) | self._join(known, local))
-        self.datapaths = patched(self.datapaths, names, datapaths)
-        self._awaited = patched(self._awaited, names, awaited)
-        self._port.end_round(names)
-        self._subport.end_round(names)
-
-    def awaited(self) -> frozenset[MetadataPort]:
-        found = filter(None, map(self._by_datapath.get, self._awaited.values()))
-        return frozenset(MetadataPort(each.name, each.mac) for each in found if each.name not in self._known.interfaces)
-
-    def _join(self, known: Knowledge, local: Mapping[str, list[Binding]]) -> dict[str, Port | Skipped]:
-        localports = self._by_datapath
-        rivals = _mac_rivals(
-            binding for name, children in local.items() for binding in (known.bindings[name], *children)
-        )
-        ports: dict[str, Port | Skipped] = {}
-
-        def add(binding: Binding, interface: Interface | None, subports: tuple[SubportFacts, ...]) -> None:
-            localport = localports.get(binding.datapath)
-            holder = _name(known.interfaces.get(localport.name)) if localport else None
-            rival = rivals.get(binding.name)
-            ports[binding.name] = self._port(binding.name, binding, interface, localport, holder, rival, subports)
-
-        for name, children in local.items():
-            binding, interface = known.bindings[name], known.interfaces.get(name)
-            settled = [child for child in children if known.has_all or child.datapath in known.searched]
-            # A guest's first documents must have all its VLANs.
-            complete = name in known.received and binding.datapath in known.searched and len(settled) == len(children)
-            if not (complete or known.has_all or isinstance(self.ports.get(name), Port)):
-                ports[name] = Skipped(name, _WAITING, binding.device_id, _name(interface), waiting=True)
-                continue
-            listed = [child for child in settled if child.tag and text.is_token(child.name)][:MAX_SUBPORTS]
-            subports = tuple([self._subport(each.name, each, localports.get(each.datapath)) for each in listed])
-            add(binding, interface, subports)
-            for child in listed:
-                add(child, None, ())
-        return ports
+class Joined(Struct, frozen=True):
+    ports: Mapping[str, Port | Skipped]
+    awaited: frozenset[MetadataPort]
+    # These ports are on this host or bound to it, and they or their subports are on these datapaths.
+    names: frozenset[str]
+    datapaths: frozenset[int]
 
 
-def _changed_names(before: Knowledge, after: Knowledge) -> set[str]:
-    names = changed_keys(before.bindings, after.bindings) | changed_keys(before.interfaces, after.interfaces)
-    names |= changed_keys(before.localports, after.localports)
-    datapaths = {
-        each.localports[name].datapath for each in (before, after) for name in names if name in each.localports
-    }
-    names |= changed_keys(before.received, after.received)
-    if before.chassis != after.chassis:
-        names.update(after.bindings)
-    elif datapaths := datapaths | changed_keys(before.searched, after.searched):
-        names.update(name for name, binding in after.bindings.items() if binding.datapath in datapaths)
-    return names
+def may_be_local(binding: Binding, chassis: int | None, interfaces: Container[str]) -> bool:
+    return (binding.parent or binding.name) in interfaces or binding.external or chassis in binding.other_chassis
 
 
-def _ties_of(binding: Binding | None) -> list[Hashable]:
-    """A trunk's ports depend on each other, and so do those that claim one MAC."""
-    if binding is None:
-        return []
-    macs = filter(None, {binding.mac, *binding.claimed_macs})
-    return [binding.parent or binding.name, *((binding.datapath, mac) for mac in macs)]
-
-
-def _local_bindings(known: Knowledge, bindings: Iterable[Binding]) -> dict[str, list[Binding]]:
-    """The names of this host's ports, each with its subports.
-
-    `chassis` is emptied whenever ovn-controller restarts, so it only counts when it names another host.
-    """
-    local: dict[str, list[Binding]] = {}
+def join(known: Knowledge, cache: PortCache) -> Joined:
+    localports = {each.datapath: each for each in sorted(known.localports, key=lambda each: each.name, reverse=True)}
+    local = [each for each in known.bindings if not each.parent and _is_local(known, each)]
     children = defaultdict(list)
-    for binding in bindings:
-        name = binding.name
+    for binding in known.bindings:
         if binding.parent:
             children[binding.parent].append(binding)
-        elif binding.external:
-            if known.chassis is not None and binding.chassis == known.chassis:
-                local[name] = children[name]
-        elif name in known.interfaces and not _has_left(binding, known.chassis):
-            local[name] = children[name]
-    return local
+    everyone = [*local, *(child for binding in local for child in children.get(binding.name, ()))]
+    rivals = _mac_rivals(everyone)
+    ports: dict[str, Port | Skipped] = {}
+
+    def add(binding: Binding, interface: Interface | None, subports: tuple[SubportFacts, ...]) -> None:
+        localport, name = localports.get(binding.datapath), binding.name
+        holder = _name(known.interfaces.get(localport.name)) if localport else None
+        ports[name] = cache.get(name, _port, binding, interface, localport, holder, rivals.get(name), subports)
+
+    for binding in local:
+        name, interface, own = binding.name, known.interfaces.get(binding.name), children.get(binding.name, [])
+        # A guest's first documents must have all its VLANs.
+        if name in known.served or (known.has_rows_of(name) and all(map(known.has_localports_of, (binding, *own)))):
+            listed = _listed(known, own) if own else []
+            facts = [cache.get(each.name, _subport_facts, each, localports.get(each.datapath)) for each in listed]
+            add(binding, interface, tuple(facts))
+            for child in listed:
+                add(child, None, ())
+        else:
+            ports[name] = Skipped(name, _WAITING, binding.device_id, _name(interface), waiting=True)
+    cache.end_pass()
+    if unbound := known.interfaces.keys() - ports.keys() - {each.name for each in known.localports}:
+        elsewhere = unbound.intersection([each.name for each in known.bindings])
+        ports |= {name: _without_binding(known, name, name in elsewhere) for name in unbound}
+
+    awaited = [each for each in known.bindings if _is_awaited(known, each)]
+    unattached = filter(None, (localports.get(each.datapath) for each in awaited))
+    return Joined(
+        ports=ports,
+        awaited=frozenset(
+            MetadataPort(each.name, each.mac) for each in unattached if each.name not in known.interfaces
+        ),
+        names=frozenset([each.name for each in (*local, *awaited)]),
+        datapaths=frozenset([each.datapath for each in (*everyone, *awaited)]),
+    )
+
+
+def _is_local(known: Knowledge, binding: Binding) -> bool:
+    """`chassis` is emptied whenever ovn-controller restarts, so a VM's port has left only if it names another."""
+    if binding.external:
+        return known.chassis is not None and binding.chassis == known.chassis
+    return binding.name in known.interfaces and (
+        known.chassis is None or binding.chassis in (None, known.chassis) or known.chassis in binding.other_chassis
+    )
 
 
 def _is_awaited(known: Knowledge, binding: Binding) -> bool:
     """Neutron binds a port seconds before Nova plugs it, which is time to attach its network."""
-    return known.chassis in binding.other_chassis and not binding.parent and binding.name not in known.interfaces
+    return binding.name not in known.interfaces and known.chassis in binding.other_chassis and not binding.parent
 
 
-def _has_left(binding: Binding, chassis: int | None) -> bool:
-    return chassis is not None and binding.chassis not in (None, chassis) and chassis not in binding.other_chassis
+def _listed(known: Knowledge, subports: Iterable[Binding]) -> list[Binding]:
+    usable = (each for each in subports if each.tag and text.is_token(each.name) and known.has_localports_of(each))
+    return sorted(usable, key=lambda each: each.name)[:MAX_SUBPORTS]
 
 
-def _without_binding(known: Knowledge, names: Iterable[str], local: Container[str]) -> dict[str, Port | Skipped]:
-    ports: dict[str, Port | Skipped] = {}
-    for name in names:
-        interface = known.interfaces.get(name)
-        if interface is None or name in local or name in known.localports:
-            continue
-        if not (known.has_all or name in known.received):
-            reason = _WAITING
-        elif name in known.bindings:
-            reason = "the port is bound to another chassis, or is not a VM's"
-        else:
-            reason = "the Southbound database has no VM port with this iface-id"
-        ports[name] = Skipped(name, reason, interface.vm_id, interface.name, waiting=True)
-    return ports
+def _without_binding(known: Knowledge, name: str, has_row: bool) -> Skipped:
+    if not known.has_rows_of(name):
+        reason = _WAITING
+    elif has_row:
+        reason = "the port is bound to another chassis, or is not a VM's"
+    else:
+        reason = "the Southbound database has no VM port with this iface-id"
+    return Skipped(name, reason, known.interfaces[name].vm_id, known.interfaces[name].name, waiting=True)
 
 
 def _mac_rivals(bindings: Iterable[Binding]) -> dict[str, str]:
@@ -184,7 +144,7 @@ def _name(interface: Interface | None) -> str | None:
 
 
 def _network_id(binding: Binding, localport: Localport | None) -> str:
-    """The row's own word, or else that of the metadata port on its datapath."""
+    """Return the network that the row names, or else the one that the metadata port on its datapath does."""
     named = localport.device_id.removeprefix("ovnmeta-") if localport else ""
     return binding.network_id or (named.lower() if text.is_uuid(named) else "")
 
@@ -226,7 +186,7 @@ def _port(
         network_id=network_id,
         mac=binding.mac,
         addresses=addresses_of(binding.cidrs),
-        way_in=MetadataPort(localport.name, localport.mac, holder),
+        ingress=MetadataPort(localport.name, localport.mac, holder),
         instance_id=instance_id,
         vouched=vouched,
         interface=_name(interface),

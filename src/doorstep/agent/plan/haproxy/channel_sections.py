@@ -3,14 +3,14 @@
 import base64
 from collections.abc import Iterator
 
-from doorstep.agent.plan.channels import Listener
 from doorstep.agent.plan.haproxy import syntax
 from doorstep.agent.plan.haproxy.syntax import Environment, field, section
-from doorstep.agent.plan.identity import Field
+from doorstep.agent.snapshot import Listener
 from doorstep.common.config.settings import Settings
-from doorstep.common.contracts.table import grant_to_all
+from doorstep.common.contracts import paths
+from doorstep.common.contracts.grants import grant_to_all
+from doorstep.common.contracts.identity import Field
 from doorstep.common.model.channels import Part
-from doorstep.common.system import state
 
 _PLACEHOLDERS = {
     "instance_id": field(Field.INSTANCE_ID, "sess"),
@@ -68,7 +68,7 @@ def _admission(listener: Listener, settings: Settings, host_limit: int) -> Itera
     yield from syntax.find_guest()
     yield f"tcp-request session set-var(sess.network) {_PLACEHOLDERS['network_id']}"
     yield f"tcp-request session set-var(sess.project) {_PLACEHOLDERS['project_id']}"
-    granted = f"map({state.GRANTS_MAP}) -m found"
+    granted = f"map({paths.GRANTS_MAP}) -m found"
     yield f"acl open str({grant_to_all(listener.name)}),{granted}"
     yield f"acl open str({listener.name}),concat(/,sess.network),concat(/,sess.project),{granted}"
     yield "tcp-request session reject unless { var(sess.guest) -m found } open"
@@ -77,7 +77,7 @@ def _admission(listener: Listener, settings: Settings, host_limit: int) -> Itera
     yield "tcp-request session track-sc0 str(all) table channel_connections"
     yield f"tcp-request session reject if {{ sc0_conn_cur gt {host_limit // 2} }}"
     if limit := settings.limits.channel_connections:
-        yield f"tcp-request session track-sc1 {field(Field.GUEST, 'sess')} table channel_connections"
+        yield f"tcp-request session track-sc1 {field(Field.KEY, 'sess')} table channel_connections"
         yield f"tcp-request session reject if {{ sc1_conn_cur gt {limit} }}"
     if listener.channel.proxy_protocol:
         yield "tcp-request content set-src var(sess.address)"

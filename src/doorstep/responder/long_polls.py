@@ -9,16 +9,16 @@ import contextlib
 import itertools
 from collections.abc import AsyncIterator
 
-from doorstep.responder.table import Table
+from doorstep.responder.table import LiveTable
 
 _DELAY_SECONDS = 1.0
 
 
-class Places:
-    def __init__(self, known: Table) -> None:
+class LongPolls:
+    def __init__(self, known: LiveTable) -> None:
         self._table = known
         self._serials = itertools.count()
-        # By guest, oldest first.
+        # These are each guest's places, oldest first.
         self._taken: dict[str, dict[str, None]] = {}
 
     def __len__(self) -> int:
@@ -29,7 +29,7 @@ class Places:
 
     @contextlib.asynccontextmanager
     async def take(self, guest: str) -> AsyncIterator[str]:
-        """Yields the place, which is also a topic of the table: it is woken when the place is lost."""
+        """Yield the place, which is also a topic of the table: it is woken when the place is lost."""
         if self._is_full(guest):
             await asyncio.sleep(_DELAY_SECONDS)
         while self._is_full(guest):
@@ -44,7 +44,7 @@ class Places:
             self._leave(guest, place)
 
     def _is_full(self, guest: str) -> bool:
-        return bool(0 < self._table.settings["long_polls"] <= len(self._taken.get(guest, ())))
+        return 0 < self._table.settings.long_polls <= len(self._taken.get(guest, ()))
 
     def _leave(self, guest: str, place: str) -> None:
         self._taken.get(guest, {}).pop(place, None)

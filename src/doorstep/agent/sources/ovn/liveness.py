@@ -6,17 +6,11 @@ import random
 import time
 import uuid
 
+from doorstep.common.contracts import paths
+from doorstep.common.contracts.liveness import BRIDGE_KEY, HEARTBEAT_KEY, ID_KEY, KEYS, OVN_AGENT_KEYS
 from doorstep.common.errors import HostError
 from doorstep.common.ovsdb.database import Database, edit_map, is_row
-from doorstep.common.system import state
 from doorstep.common.system.state import StateDirectory
-
-ID_KEY = "neutron:ovn-metadata-id"
-HEARTBEAT_KEY = "neutron:ovn-metadata-sb-cfg"
-BRIDGE_KEY = "neutron:ovn-bridge"
-# neutron-ovn-agent's. Neutron looks at these first, and would go on showing that agent as dead.
-RIVAL_KEYS = ("neutron:ovn-neutron-agent-id", "neutron:ovn-neutron-agent-sb-cfg")
-KEYS = (ID_KEY, HEARTBEAT_KEY, BRIDGE_KEY, *RIVAL_KEYS)
 
 _CHASSIS_NAMESPACE = uuid.UUID("d34bf9f6-da32-4871-9af8-15a4626b41ab")
 # Every host sees nb_cfg change in the same instant, and must not answer in it.
@@ -33,22 +27,22 @@ def agent_id(chassis_name: str) -> str:
 
 
 class Liveness:
-    def __init__(self, database: Database, directory: StateDirectory, chassis_name: str, bridge: str) -> None:
+    def __init__(self, database: Database, directory: StateDirectory, chassis_name: str) -> None:
         self._database, self._directory = database, directory
-        self._fixed = {ID_KEY: agent_id(chassis_name), BRIDGE_KEY: bridge}
+        self._agent_id = agent_id(chassis_name)
         self._due: float | None = None
         self._registered = False
 
-    def beat(self) -> None:
+    def beat(self, bridge: str) -> None:
         """Call only while guests are served, so that "alive" means that."""
         rows = self._database.rows
         if not (self._database.connected and rows["Chassis_Private"] and rows["SB_Global"]):
             return
         [(key, chassis), *_], [root, *_] = rows["Chassis_Private"].items(), rows["SB_Global"].values()
         present = chassis["external_ids"]
-        wanted: dict[str, str | None] = {**self._fixed, HEARTBEAT_KEY: str(root["nb_cfg"])}
+        wanted: dict[str, str | None] = {ID_KEY: self._agent_id, BRIDGE_KEY: bridge, HEARTBEAT_KEY: str(root["nb_cfg"])}
         if not self._registered:
-            wanted |= dict.fromkeys(RIVAL_KEYS)
+            wanted |= dict.fromkeys(OVN_AGENT_KEYS)
         if all(present.get(name) == value for name, value in wanted.items()):
             self._due, self._registered = None, True
             return
@@ -66,8 +60,8 @@ class Liveness:
             self._due, self._registered = None, True
 
     def _remember(self, present: dict[str, str]) -> None:
-        """For `doorstep cleanup`, which puts the keys back as they were."""
-        if not (self._directory.path / state.EARLIER_LIVENESS).exists():
+        """Save the keys as they are, so that `doorstep cleanup` can put them back."""
+        if not (self._directory.path / paths.EARLIER_LIVENESS).exists():
             with contextlib.suppress(HostError):
                 earlier = json.dumps({name: present.get(name) for name in KEYS})
-                self._directory.write(state.EARLIER_LIVENESS, earlier.encode(), durable=True)
+                self._directory.write(paths.EARLIER_LIVENESS, earlier.encode(), durable=True)

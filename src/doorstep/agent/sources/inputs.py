@@ -1,24 +1,23 @@
-"""All that the plan needs besides ports: options, channels, secrets and DNS answers.
+"""Follows all that the plan needs besides ports: options, channels, secrets and DNS answers.
 
 Each of them changes without a restart, and a bad change leaves the last good value in force.
 """
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from doorstep.agent.plan.channels import Addresses, Credentials, Listener, servers_of, without_clashes
-from doorstep.agent.plan.host import Offer
+from doorstep.agent.snapshot import Listener, Servers, Services
 from doorstep.agent.sources.channels_file import ChannelsFile
-from doorstep.agent.sources.names import Names
+from doorstep.agent.sources.names import Addresses, Names
 from doorstep.common.config import credentials
 from doorstep.common.config.files import FileWatch
 from doorstep.common.config.loader import ConfigSource
 from doorstep.common.config.settings import Settings
 from doorstep.common.contracts import records
-from doorstep.common.contracts.troubles import Trouble
+from doorstep.common.contracts.troubles import Code, Trouble
 from doorstep.common.errors import InputError
-from doorstep.common.model.channels import Channel, Endpoint
+from doorstep.common.model.channels import Channel, Credentials, Endpoint
 from doorstep.common.system.state import StateDirectory
 
 LOG = logging.getLogger(__name__)
@@ -30,13 +29,13 @@ _NEED_RESTART = (
 
 class Inputs:
     def __init__(
-        self, source: ConfigSource, settings: Settings, directory: StateDirectory, wake: Callable[[], None]
+        self, config: ConfigSource, settings: Settings, directory: StateDirectory, wake: Callable[[], None]
     ) -> None:
         self.settings = settings
         self.names = Names(directory, wake)
-        # Names that others need resolved, such as the Southbound servers'.
+        # Others need these names resolved too, such as the Southbound servers'.
         self.extra_names: list[str] = []
-        self._source = source
+        self._config = config
         self._config_watch, self._secrets_watch = FileWatch(), FileWatch()
         self._config_trouble: Trouble | None = None
         self._file = ChannelsFile(directory)
@@ -49,16 +48,16 @@ class Inputs:
         self._wanted_names: list[str] = []
         self._secret_paths = credentials.nova_paths(settings.nova)
         self._addresses: Addresses = {}
-        self._offer: Offer | None = None
+        self._services: Services | None = None
         self.troubles: list[Trouble] = []
 
     def read_again(self) -> None:
         self._config_watch.forget()
         self._secrets_watch.forget()
 
-    def offer(self, api_record: str | None) -> Offer:
-        """The same object until something changes."""
-        if self._config_watch.has_changed(self._source.paths()):
+    def services(self, api_record: str | None) -> Services:
+        """Return the same object until something changes."""
+        if self._config_watch.has_changed(self._config.paths()):
             self._reload_settings()
         self._file.follow(self.settings.channels_file)
         if api_record != self._api[0]:
@@ -70,23 +69,23 @@ class Inputs:
             self._choose_channels()
         changed |= self._secrets_watch.has_changed(self._secret_paths)
         addresses = self.names.resolve([*self._wanted_names, *self.extra_names])
-        if changed or addresses is not self._addresses or self._offer is None:
+        if changed or addresses is not self._addresses or self._services is None:
             self._addresses = addresses
-            self._offer = self._build()
-        return self._offer
+            self._services = self._build()
+        return self._services
 
     def _reload_settings(self) -> None:
         try:
-            fresh = self._source.load()
+            fresh = self._config.load()
             if fresh.nova != self.settings.nova:
                 credentials.for_nova(fresh.nova)
         except InputError as error:
-            self._config_trouble = Trouble("config_refused", f"{error} (the last good options stay in force)")
+            self._config_trouble = Trouble(Code.CONFIG_REFUSED, f"{error} (the last good options stay in force)")
             return
         fixed = {name: getattr(self.settings, name) for name in _NEED_RESTART}
         waiting = [name for name, value in fixed.items() if getattr(fresh, name) != value]
         message = f"restart the agent to apply the changed options ({', '.join(waiting)})"
-        self._config_trouble = Trouble("restart_needed", message) if waiting else None
+        self._config_trouble = Trouble(Code.RESTART_NEEDED, message) if waiting else None
         fresh = replace(fresh, **fixed)
         if fresh != self.settings:
             LOG.info("applying changed options")
@@ -96,20 +95,20 @@ class Inputs:
         try:
             channels, refused = records.decode_channels(record) if record else ({}, {})
         except InputError as error:
-            self._api = record, self._api[1], [Trouble("api_channel_refused", str(error))]
+            self._api = record, self._api[1], [Trouble(Code.API_CHANNEL_REFUSED, str(error))]
         else:
-            troubles = [Trouble("api_channel_refused", f"API {reason}") for reason in refused.values()]
+            troubles = [Trouble(Code.API_CHANNEL_REFUSED, f"API {reason}") for reason in refused.values()]
             self._api = record, channels, troubles
 
     def _choose_channels(self) -> None:
         settings = self.settings
-        from_api, clashes = without_clashes(self._file.channels, self._api[1].values())
+        from_api, clashes = _without_clashes(self._file.channels, self._api[1].values())
         self._channels = [
             *((each, False) for each in self._file.channels),
             *((each, True) for each in from_api),
         ]
         self._channels.sort(key=lambda pair: pair[0].socket)
-        self._clashes = [Trouble("channel_clash", reason) for reason in clashes.values()]
+        self._clashes = [Trouble(Code.CHANNEL_CLASH, reason) for reason in clashes]
         endpoints = [
             *self._nova_endpoints(),
             *(each for channel, _ in self._channels for each in channel.backends),
@@ -122,20 +121,20 @@ class Inputs:
     def _nova_endpoints(self) -> tuple[Endpoint, ...]:
         return () if self.settings.metadata_dir else self.settings.nova.endpoints
 
-    def _build(self) -> Offer:
+    def _build(self) -> Services:
         troubles = [*filter(None, [self._config_trouble]), *self._api[2], *self._clashes]
         if self._file.refusal:
-            troubles.append(Trouble("channels_file_refused", self._file.refusal))
+            troubles.append(Trouble(Code.CHANNELS_FILE_REFUSED, self._file.refusal))
         try:
             self._nova_credentials = credentials.for_nova(self.settings.nova)
         except InputError as error:
-            troubles.append(Trouble("credentials_refused", f"{error} (the last good ones stay in force)"))
+            troubles.append(Trouble(Code.CREDENTIALS_REFUSED, f"{error} (the last good ones stay in force)"))
         unresolved = sorted(set(self._wanted_names) - self._addresses.keys())
-        troubles += [Trouble("name_unresolved", f"{name} does not resolve") for name in unresolved]
+        troubles += [Trouble(Code.NAME_UNRESOLVED, f"{name} does not resolve") for name in unresolved]
         listeners = self._listeners(troubles)
-        nova_servers = servers_of(self._nova_endpoints(), self._addresses)
+        nova_servers = _servers_of(self._nova_endpoints(), self._addresses)
         self.troubles = troubles
-        return Offer(self.settings, nova_servers, self._nova_credentials, listeners, self._file.digest)
+        return Services(self.settings, nova_servers, self._nova_credentials, listeners, self._file.digest)
 
     def _listeners(self, troubles: list[Trouble]) -> tuple[Listener, ...]:
         earlier, self._credentials = self._credentials, {}
@@ -146,10 +145,32 @@ class Inputs:
                 self._credentials[key] = credentials.for_channel(channel, self.settings.secrets_dir)
             except InputError as error:
                 outcome = "the last good one stays in force" if key in earlier else "the channel is closed"
-                troubles.append(Trouble("credentials_refused", f"channel {channel.name!r}: {error} ({outcome})"))
+                troubles.append(Trouble(Code.CREDENTIALS_REFUSED, f"channel {channel.name!r}: {error} ({outcome})"))
                 if key not in earlier:
                     continue
                 self._credentials[key] = earlier[key]
-            servers = servers_of(channel.backends, self._addresses)
+            servers = _servers_of(channel.backends, self._addresses)
             listeners.append(Listener(channel, from_api, self._credentials[key], servers))
         return tuple(listeners)
+
+
+def _without_clashes(from_file: Sequence[Channel], from_api: Iterable[Channel]) -> tuple[list[Channel], list[str]]:
+    """Return the API channels that can be served, and why each other cannot. The host's own file wins."""
+    taken = {channel.socket: f"channel {channel.name!r} of channels_file" for channel in from_file}
+    kept, clashes = [], []
+    for channel in sorted(from_api, key=lambda each: each.id):
+        if holder := taken.get(channel.socket):
+            socket = f"{channel.transport.upper()} port {channel.port}"
+            clashes.append(f"API channel {channel.name!r} is not served here: {holder} has {socket}")
+        else:
+            taken[channel.socket] = f"API channel {channel.name!r}"
+            kept.append(channel)
+    return kept, clashes
+
+
+def _servers_of(endpoints: Iterable[Endpoint], addresses: Addresses) -> Servers:
+    return tuple(
+        (endpoint, Endpoint(address, endpoint.port))
+        for endpoint in endpoints
+        for address in (addresses.get(endpoint.host, ()) if endpoint.is_name else [endpoint.host])
+    )

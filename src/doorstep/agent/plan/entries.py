@@ -1,0 +1,56 @@
+"""What HAProxy's map and the responder's table say about each guest."""
+
+from collections.abc import Sequence
+
+from doorstep.agent.plan.slots import Slot
+from doorstep.agent.snapshot import Port
+from doorstep.common.contracts.identity import MapEntry, Route, signature
+from doorstep.common.contracts.table import GuestEntry, SubportEntry, TrunkDetails, TrunkEntry, TrunksDocument
+from doorstep.common.model.addresses import slot_prefix
+
+
+def guest_key(slots: Sequence[Slot]) -> str:
+    """Name a port together with its identity, so that a stale table entry is missed and never mistaken."""
+    return f"{slots[0].owner:010x}"
+
+
+def vm_of(port: Port) -> str | None:
+    """Return the key that groups the ports of one VM.
+
+    A tenant can put any device_id on a port, so only the hypervisor's word groups ports.
+    """
+    if port.instance_id is None:
+        return None
+    return f"vm-{port.instance_id}" if port.vouched else f"port-{port.parent_port_id or port.port_id}"
+
+
+def map_entries(port: Port, slots: Sequence[Slot], has_trunks: bool, secret: str) -> dict[str, str]:
+    route = Route.NO_INSTANCE if not port.instance_id else Route.WITH_TRUNKS if has_trunks else Route.DIRECT
+    signed = signature(secret, port.instance_id) if port.instance_id else ""
+    return {
+        slot_prefix(slot.number, slot.address): MapEntry(
+            **port.identity_fields(),
+            key=guest_key(slots),
+            route=route,
+            signature=signed,
+            address=slot.address,
+            proxy_identity=port.proxy_id(),
+        ).encode()
+        for slot in slots
+    }
+
+
+def guest_entry(port: Port, slots: Sequence[Slot]) -> GuestEntry:
+    return GuestEntry(**port.identity_fields(), vm=vm_of(port), slots=tuple((s.number, s.address) for s in slots))
+
+
+def trunks_document(parents: Sequence[Port]) -> TrunksDocument:
+    trunks = []
+    for parent in sorted(parents, key=lambda each: each.port_id):
+        if parent.trunk:
+            subports = tuple(
+                SubportEntry(each.port_id, each.mac, "vlan", each.vlan, each.network_id, each.cidrs, each.mtu)
+                for each in sorted(parent.trunk.subports, key=lambda each: (each.vlan, each.port_id))
+            )
+            trunks.append(TrunkEntry(parent.mac, parent.port_id, TrunkDetails(parent.trunk.trunk_id, subports)))
+    return TrunksDocument(tuple(trunks))

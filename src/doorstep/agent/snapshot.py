@@ -1,0 +1,103 @@
+"""What the sources give the planner: this host's ports at one moment, and what it has to serve them."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct, field
+
+from doorstep.common.config.settings import Settings
+from doorstep.common.contracts.devices import BridgePort, MetadataPort
+from doorstep.common.contracts.identity import Identity
+from doorstep.common.contracts.records import SubportFacts
+from doorstep.common.errors import InputError
+from doorstep.common.model import text
+from doorstep.common.model.channels import Channel, Credentials, Endpoint
+
+# Each pair is a backend as it was written, and one of its addresses.
+Servers = tuple[tuple[Endpoint, Endpoint], ...]
+
+
+class Trunk(Struct, frozen=True):
+    trunk_id: str | None
+    subports: tuple[SubportFacts, ...]
+
+
+class Port(Identity, frozen=True, kw_only=True):
+    """This port can be served. Every string in it has passed `model.text` or `ipaddress`."""
+
+    mac: str
+    addresses: tuple[str, ...]
+    ingress: MetadataPort | BridgePort
+    # The hypervisor, and not just the tenant's device_id, says that the port is this instance's.
+    vouched: bool = False
+    interface: str | None = None
+    mtu: int | None = None
+    # The guest may route through these addresses, and nothing else answers ARP for them.
+    next_hops: tuple[str, ...] = ()
+    api_channels: tuple[str, ...] = ()
+    trunk: Trunk | None = None
+    parent_port_id: str | None = None
+
+    def skipped(self, reason: str) -> "Skipped":
+        bridge_port = self.ingress if isinstance(self.ingress, BridgePort) else None
+        return Skipped(self.port_id, reason, self.instance_id, self.interface, bridge_port)
+
+
+class Skipped(Struct, frozen=True):
+    """This local port is not served. Its strings are unchecked, and only for display."""
+
+    port_id: str
+    reason: str
+    instance_id: str | None = None
+    interface: str | None = None
+    # This is set where the port's metadata packets must be dropped, lest they leave the host.
+    bridge_port: BridgePort | None = None
+    # The port's facts are on their way, so it is not worth a warning.
+    waiting: bool = False
+
+
+class Snapshot(Struct, frozen=True):
+    ports: Mapping[str, Port | Skipped] = field(default_factory=dict)
+    # This is the record under CHANNELS_KEY, as Neutron wrote it.
+    api_channels: str | None = None
+    # These belong to the networks of ports that are bound to this host but not plugged yet.
+    awaited: frozenset[MetadataPort] = frozenset()
+
+
+class Listener(Struct, frozen=True):
+    """This host serves a channel like this."""
+
+    channel: Channel
+    from_api: bool
+    credentials: Credentials
+    servers: Servers
+
+    @property
+    def name(self) -> str:
+        """The name changes when the channel becomes another, so that no grant carries over."""
+        channel = self.channel
+        return f"{channel.protocol}_{channel.port}_{'api' if self.from_api else 'file'}_{channel.id}"
+
+
+class Services(Struct, frozen=True):
+    """The host offers its guests Nova's metadata and these channels, under these options."""
+
+    settings: Settings
+    nova_servers: Servers
+    nova_credentials: Credentials
+    listeners: tuple[Listener, ...]
+    channels_digest: str | None = None
+
+
+def checked_instance(device_id: str, vm_id: str | None) -> tuple[str, bool]:
+    """Return the instance that a tenant's device_id names, and whether the hypervisor agrees."""
+    if not device_id:
+        raise InputError("the port has no device_id, so it belongs to no instance yet")
+    if not text.is_uuid(device_id):
+        raise InputError(f"device_id {text.shown(device_id)} is not a UUID")
+    if vm_id and vm_id.lower() != device_id.lower():
+        raise InputError(f"device_id {device_id} is not the VM on its interface, {text.shown(vm_id)}")
+    return device_id.lower(), bool(vm_id)
+
+
+def addresses_of(cidrs: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(cidr.partition("/")[0] for cidr in cidrs))

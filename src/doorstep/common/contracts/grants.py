@@ -1,0 +1,25 @@
+"""A grant opens one channel to the guests of one network and project, or to all guests.
+
+The agent works the grants out. HAProxy, the responder and every report only look them up.
+"""
+
+from collections.abc import Container
+
+from doorstep.common.contracts.identity import Identity
+
+
+def grant_to_all(listener: str) -> str:
+    return f"{listener}/*"
+
+
+def grant_to(listener: str, network_id: str, project_id: str) -> str:
+    return f"{listener}/{network_id}/{project_id}"
+
+
+def grants_for(listener: str, guest: Identity) -> tuple[str, str]:
+    """Return the grants of which either would open the channel to the guest."""
+    return grant_to_all(listener), grant_to(listener, guest.network_id, guest.project_id)
+
+
+def is_granted(grants: Container[str], listener: str, guest: Identity) -> bool:
+    return any(map(grants.__contains__, grants_for(listener, guest)))

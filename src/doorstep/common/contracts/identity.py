@@ -1,0 +1,82 @@
+"""Who a guest is, and how that is written for HAProxy, Nova and channel backends."""
+
+import hmac
+from enum import IntEnum, StrEnum
+from typing import Any, Self
+
+import msgspec
+from msgspec import Struct
+
+_MAX_PROXY_IDENTITY = 127
+
+
+class Identity(Struct, frozen=True, kw_only=True):
+    """The agent's ports, HAProxy's map, the responder's table and the report all extend this."""
+
+    port_id: str
+    # A subport has none, unless it takes its parent's.
+    instance_id: str | None
+    project_id: str
+    network_id: str
+
+    def identity_fields(self) -> dict[str, Any]:
+        """Return the arguments that give another kind of identity the same values."""
+        return {name: getattr(self, name) for name in Identity.__struct_fields__}
+
+    def proxy_id(self) -> str:
+        """Return the PROXY v2 unique ID. A part that does not fit is left empty, since a cut one could mislead."""
+        instance_id = self.instance_id or ""
+        for parts in ((instance_id, self.project_id), (instance_id, ""), ("", "")):
+            if len(joined := ",".join((*parts, self.port_id))) <= _MAX_PROXY_IDENTITY:
+                return joined
+        return ",,"
+
+
+class Route(StrEnum):
+    """HAProxy sends a guest's requests for Nova's paths one of these ways."""
+
+    DIRECT = "direct"
+    WITH_TRUNKS = "trunks"
+    NO_INSTANCE = "none"
+
+
+class Field(IntEnum):
+    """Each field of a MapEntry has this place in guests.map. New ones go at the end."""
+
+    KEY = 1
+    ROUTE = 2
+    INSTANCE_ID = 3
+    PROJECT_ID = 4
+    SIGNATURE = 5
+    ADDRESS = 6
+    NETWORK_ID = 7
+    PORT_ID = 8
+    PROXY_IDENTITY = 9
+
+
+_FIELD_NAMES = [field.name.lower() for field in Field]
+
+
+class MapEntry(Identity, frozen=True, kw_only=True):
+    """HAProxy finds this in guests.map under a slot's address."""
+
+    # The responder's table has the guest under this key.
+    key: str
+    route: Route
+    signature: str
+    # This is the guest's own address, for which the slot stands.
+    address: str
+    proxy_identity: str
+
+    def encode(self) -> str:
+        return "|".join([getattr(self, name) or "" for name in _FIELD_NAMES])
+
+    @classmethod
+    def decode(cls, value: str) -> Self:
+        fields = dict(zip(_FIELD_NAMES, value.split("|"), strict=False))
+        return msgspec.convert({**fields, "instance_id": fields.get("instance_id") or None}, cls)
+
+
+def signature(secret: str, instance_id: str) -> str:
+    """Sign an instance ID as Nova expects."""
+    return hmac.new(secret.encode(), instance_id.encode(), "sha256").hexdigest()

@@ -1,0 +1,8 @@
+"""The keys in a Chassis_Private row by which Neutron lists a host's metadata agent."""
+
+ID_KEY = "neutron:ovn-metadata-id"
+HEARTBEAT_KEY = "neutron:ovn-metadata-sb-cfg"
+BRIDGE_KEY = "neutron:ovn-bridge"
+# These are neutron-ovn-agent's. Neutron looks at them first, and would go on showing that agent as dead.
+OVN_AGENT_KEYS = ("neutron:ovn-neutron-agent-id", "neutron:ovn-neutron-agent-sb-cfg")
+KEYS = (ID_KEY, HEARTBEAT_KEY, BRIDGE_KEY, *OVN_AGENT_KEYS)

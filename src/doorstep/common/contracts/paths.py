@@ -1,0 +1,26 @@
+"""The names of the files, sockets and locks in the state folder."""
+
+AGENT_SOCKET = "agent.sock"
+HAPROXY_CONFIG = "haproxy.cfg"
+HAPROXY_SOCKET = "haproxy.sock"
+HAPROXY_SCRIPT = "haproxy.lua"
+GUESTS_MAP = "guests.map"
+GRANTS_MAP = "grants.map"
+CERTIFICATES = "certificates"
+RESPONDER_SOCKET = "responder.sock"
+RESPONDER_TABLE = "responder.v1.jsonl"
+LAST_GOOD_CHANNELS = "channels.v1.toml"
+RESOLVED_NAMES = "names.v1.json"
+EARLIER_LIVENESS = "liveness.v1.json"
+SAVED_REPORT = "report.v1.json"
+
+# This is HAProxy's root directory. It holds the sockets between HAProxy and the responder.
+JAIL = "jail"
+DOCUMENTS_SOCKET = "documents.sock"
+RETRY_SOCKET = "hold.sock"
+LOG_SOCKET = "log.sock"
+NOVA_SOCKET = "nova.sock"
+PAUSE_SOCKET = "pause.sock"
+
+# While `doorstep takeover` has this lock, the agent may start beside a stock agent.
+TAKEOVER_LOCK = "takeover"

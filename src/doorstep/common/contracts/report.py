@@ -1,0 +1,116 @@
+"""What the agent tells `status`, `trace` and the metrics. It holds no secret or signature."""
+
+import json
+from typing import Any, Self
+
+import msgspec
+from msgspec import Struct
+
+from doorstep.common.contracts.devices import Attachment, BridgePort, MetadataPort
+from doorstep.common.contracts.identity import Identity
+from doorstep.common.contracts.troubles import Trouble
+
+
+class FlowSummary(Struct, frozen=True):
+    cookies: tuple[str, ...] = ()
+    # The port has this many flows on br-doorstep, and this many on its own bridge.
+    count: int = 0
+    steering: int = 0
+
+
+class PlannedPort(Identity, frozen=True, kw_only=True, omit_defaults=True, tag_field="kind", tag="planned"):
+    """The agent serves this port, or will once `reason` has passed."""
+
+    ready: bool
+    reason: str | None = None
+    interface: str | None
+    mac: str
+    addresses: tuple[str, ...]
+    parent_port_id: str | None
+    vlan: int | None
+    subports: int
+    # Each of the guest's addresses maps to its slot's.
+    slots: dict[str, str]
+    attachment: Attachment
+    flows: FlowSummary
+    bridge_port: BridgePort | None = None
+    metadata_port: MetadataPort | None = None
+    channels: tuple[str, ...]
+
+    @property
+    def held_by(self) -> str | None:
+        return self.metadata_port.held_by if self.metadata_port else None
+
+
+class SkippedPort(Struct, frozen=True, kw_only=True, tag_field="kind", tag="skipped"):
+    port_id: str
+    instance_id: str | None
+    ready: bool = False
+    reason: str
+    interface: str | None
+
+
+class Backend(Struct, frozen=True):
+    address: str
+    # This is the backend as the operator wrote it.
+    name: str | None = None
+    # This is None while nothing reports on the backend.
+    up: bool | None = None
+    detail: str = ""
+
+
+class ChannelReport(Struct, frozen=True):
+    name: str
+    protocol: str
+    port: int
+    # This is "file" or "api".
+    source: str
+    listener: str
+    backends: tuple[Backend, ...]
+
+
+class Report(Struct, frozen=True, kw_only=True):
+    version: str | None = None
+    pid: int | None = None
+    driver: str | None = None
+    namespace: str = ""
+    has_plan: bool = False
+    in_sync: bool = False
+    troubles: tuple[Trouble, ...] = ()
+    ports: tuple[PlannedPort | SkippedPort, ...] = ()
+    channels: tuple[ChannelReport, ...] = ()
+    channels_file_sha256: str | None = None
+
+    @property
+    def planned(self) -> list[PlannedPort]:
+        return [port for port in self.ports if isinstance(port, PlannedPort)]
+
+    def encode(self) -> bytes:
+        return msgspec.json.encode(self)
+
+    @classmethod
+    def decode(cls, data: bytes) -> Self:
+        """Raise ValueError for anything but a report."""
+        try:
+            document: Any = json.loads(data)
+            for port in document["ports"]:
+                # The first release wrote no kind.
+                port.setdefault("kind", "planned" if "slots" in port else "skipped")
+            return msgspec.convert(document, cls)
+        except (KeyError, TypeError, AttributeError, msgspec.ValidationError) as error:
+            raise ValueError(f"not a report: {error}") from None
+
+
+class NetworkStatus(Struct, frozen=True):
+    network_id: str
+    attachment: str
+    ports: int
+    ready: int
+
+
+class Status(Report, frozen=True, kw_only=True):
+    """`doorstep status` shows this: the report, after it has been checked against the host."""
+
+    nova: tuple[Backend, ...]
+    networks: tuple[NetworkStatus, ...]
+    healthy: bool

@@ -1,0 +1,60 @@
+"""What the first release stored and sent is still read, and it can read what is sent now."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from doorstep.common.contracts.identity import Identity
+from doorstep.common.contracts.report import Report, SkippedPort
+from doorstep.common.contracts.table import Update
+from doorstep.common.contracts.troubles import Code
+from doorstep.responder.table import LiveTable
+from tests.unit.support import INSTANCES, a_port, planned
+
+RELEASED = Path(__file__).with_name("released")
+
+
+def test_the_first_releases_report_is_read_whole():
+    stored = (RELEASED / "report.v1.json").read_bytes()
+    report = Report.decode(stored)
+    assert (len(report.planned), len(report.ports), len(report.channels)) == (2, 3, 2)
+    assert [each.reason for each in report.ports if isinstance(each, SkippedPort)] == ["device_id 'x' is not a UUID"]
+    for port, again in zip(json.loads(stored)["ports"], json.loads(report.encode())["ports"], strict=True):
+        assert port.items() <= again.items()
+
+
+@pytest.mark.parametrize("damaged", [b"", b"[]", b"{}", b'{"ports": [1]}', b'{"ports": [{}]}', b"\xff"])
+def test_a_damaged_report_is_refused(damaged):
+    with pytest.raises(ValueError):
+        Report.decode(damaged)
+
+
+def test_the_first_releases_table_is_read_whole_and_up_to_a_torn_line():
+    lines = (RELEASED / "responder.v1.jsonl").read_bytes().splitlines()
+    table = LiveTable.load([*lines, b'{"guests": {"torn', b'{"reset": true}'])
+    assert (table.settings.long_polls, len(table.guests), len(table.slots), len(table.channels)) == (3, 2, 6, 2)
+    [document] = table.trunks.values()
+    assert [each.segmentation_id for each in document.trunks[0].trunk_details.sub_ports] == [7]
+    assert LiveTable.load([b"\xff"]) is LiveTable.load([b"{}"]) is LiveTable.load([]) is None
+
+
+def test_an_update_has_every_key_that_the_first_releases_responder_reads():
+    released = [json.loads(line) for line in (RELEASED / "responder.v1.jsonl").read_bytes().splitlines()]
+    update = json.loads(Update.between(None, planned(a_port())[0].table).encode())
+    assert update["reset"] and update["settings"].keys() >= released[0]["settings"].keys()
+    [guest] = update["guests"].values()
+    assert guest.keys() >= next(each for line in released for each in line.get("guests", {}).values()).keys()
+
+
+def test_an_identity_too_long_for_a_proxy_header_is_left_empty_and_never_cut():
+    identity = Identity(port_id=INSTANCES[1], instance_id=INSTANCES[0], project_id="p" * 64, network_id="n")
+    assert identity.proxy_id() == f"{INSTANCES[0]},,{INSTANCES[1]}"
+
+
+def test_the_manual_explains_every_trouble_code_and_the_alerts_name_no_other():
+    root = Path(__file__).parents[2]
+    assert set(Code) <= set(re.findall(r"`(\w+)`", (root / "docs/troubleshooting.md").read_text()))
+    alerts = re.findall(r'code=~?"([\w|]+)"', (root / "packaging/prometheus/alerts.yml").read_text())
+    assert alerts and set("|".join(alerts).split("|")) <= set(Code)

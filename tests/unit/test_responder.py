@@ -1,0 +1,125 @@
+"""The responder's way to Nova, and its UDP relay, against servers on loopback."""
+
+import asyncio
+import contextlib
+import socket
+from unittest import mock
+
+import pytest
+from aiohttp import web
+from msgspec.structs import replace
+
+from doorstep.common.contracts import paths
+from doorstep.common.contracts.proxy import GAVE_UP, GUEST_HEADER
+from doorstep.common.contracts.table import Update
+from doorstep.responder import nova
+from doorstep.responder.table import LiveTable
+from doorstep.responder.udp import relay
+from tests.unit.support import a_listener, a_port, planned, services
+
+
+@pytest.mark.parametrize(
+    ("method", "statuses", "expected", "attempts"),
+    [
+        ("GET", [503, 502, 200], 200, 3),
+        ("GET", [404], 404, 1),
+        ("POST", [GAVE_UP, 409], 409, 2),
+        ("POST", [503, 200], None, 1),
+    ],
+)
+def test_a_request_is_repeated_only_where_that_is_safe(tmp_path, monkeypatch, method, statuses, expected, attempts):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(nova, "_RETRY_SECONDS", 0)
+    received = []
+
+    async def answer(request):
+        received.append((request.raw_path, dict(request.headers), await request.read()))
+        return web.Response(status=statuses[len(received) - 1], reason="Some", body=b"\xff")
+
+    async def fetch():
+        async with await asyncio.get_running_loop().create_unix_server(web.Server(answer), paths.NOVA_SOCKET):
+            headers = {"X-Instance-ID": "i", GUEST_HEADER: "key"}
+            request = mock.Mock(method=method, headers=headers, read=mock.AsyncMock(return_value=b"body"))
+            client = nova.NovaClient()
+            async with client._session:
+                return await client.fetch(request, method, "/a%2Fb//c?d")
+
+    document = asyncio.run(fetch())
+    assert (document and (document.status, document.body), len(received)) == (
+        expected and (expected, b"\xff"),
+        attempts,
+    )
+    for path, headers, body in received:
+        assert (path, headers["X-Instance-ID"], GUEST_HEADER in headers, body) == ("/a%2Fb//c?d", "i", False, b"body")
+
+
+def test_a_nova_that_stays_away_is_given_up(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(nova, "HOLD_SECONDS", 0.01)
+
+    async def retry():
+        client = nova.NovaClient()
+        async with client._session:
+            return await client.retry(
+                mock.Mock(method="GET", raw_path="/", headers={}, read=mock.AsyncMock(return_value=b""))
+            )
+
+    assert asyncio.run(retry()).status == GAVE_UP
+
+
+class Relayed:
+    """A relay on loopback, where 127.0.0.2 has a guest's slot and any other address has none."""
+
+    def __init__(self, stack, monkeypatch):
+        self._stack = stack
+        self.backend, self._address = self.socket(), ("127.0.0.1", 0)
+        with socket.socket(type=socket.SOCK_DGRAM) as probe:
+            probe.bind(self._address)
+            self._address = probe.getsockname()
+        keys = {"protocol": "udp", "port": self._address[1], "backends": ["{}:{}".format(*self.backend.getsockname())]}
+        plan, _ = planned(a_port(), offered=services(a_listener(**keys, networks=["net0"])))
+        monkeypatch.setattr(relay, "slot_of", {"127.0.0.2": plan.ports["port0"].slots[1].number}.get)
+        self.planned = replace(plan.table, settings=replace(plan.table.settings, ipv6=False, udp_flows=2))
+        self.table = LiveTable(Update.between(None, self.planned))
+        self.relay = relay.Relay(self.table, lambda family: socket.socket(family, socket.SOCK_DGRAM))
+        stack.callback(self.table.apply, Update(reset=True))
+
+    def socket(self, address="127.0.0.1"):
+        made = self._stack.enter_context(socket.socket(type=socket.SOCK_DGRAM))
+        made.bind((address, 0))
+        made.setblocking(False)
+        return made
+
+    def send(self, address="127.0.0.2"):
+        guest = self.socket(address)
+        guest.sendto(b"ask", self._address)
+        return guest
+
+    async def counters_when(self, condition):
+        async with asyncio.timeout(20):
+            while not condition(counters := next(iter(self.relay.counters().values()))):
+                await asyncio.sleep(0.005)
+        return counters
+
+
+def test_the_relay_carries_a_granted_guests_datagrams_within_its_limit_until_the_grant_goes(monkeypatch):
+    async def scenario():
+        with contextlib.ExitStack() as stack:
+            site = Relayed(stack, monkeypatch)
+            site.send("127.0.0.3")
+            guest = site.send()
+            assert (await site.counters_when(lambda now: now.to_backends)).refused == 1
+            data, peer = site.backend.recvfrom(100)
+            site.backend.sendto(data + b"ed", peer)
+            await site.counters_when(lambda now: now.to_guests)
+            assert guest.recv(100) == b"asked"
+
+            site.send(), site.send()
+            counters = await site.counters_when(lambda now: now.to_backends == 3)
+            assert (counters.flows, counters.evicted) == (2, 1)
+
+            site.table.apply(Update.between(site.planned, replace(site.planned, grants={})))
+            site.send()
+            assert (await site.counters_when(lambda now: now.refused == 2)).flows == 0
+
+    asyncio.run(scenario())
