@@ -169,6 +169,20 @@ def test_dhcp_from_ovn_brings_an_address_and_no_route(cloud, tenant):
         tenant.vm.run(INSTALLED_TOOL, "install")
 
 
+def test_the_unit_leaves_out_what_install_was_told_to(cloud, tenant):
+    vm, port = tenant.vm, cloud.port(tenant.network)
+    vm.run(INSTALLED_TOOL, "install", "--exclude", "500-599")
+    try:
+        vm.wait_until(lambda: "500-599" in vm.run("systemctl", "status", UNIT, check=False).stdout, "the restart")
+        cloud.add_subport(tenant.trunk, port, 500)
+        note = f"subport {port['id']} (VLAN 500) left alone: --exclude names it"
+        vm.wait_until(lambda: note in vm.run("journalctl", "--unit", UNIT).stdout, "the unit to see the subport")
+        assert list(vm.vlans()) == [f"{tenant.nic}.{BOOT_VLAN}"]
+        cloud.remove_subport(tenant.trunk, port)
+    finally:
+        vm.run(INSTALLED_TOOL, "install")
+
+
 def test_a_subport_comes_and_goes_beside_networkmanager(cloud, tenant):
     vm = tenant.vm
     vm.run("systemctl", "mask", "--now", "systemd-networkd.socket", "systemd-networkd.service")

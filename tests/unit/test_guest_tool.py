@@ -14,8 +14,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from doorstep.guest import dhcp, interfaces, join, networkd, plan, service, tool
+from doorstep.guest import dhcp, interfaces, join, networkd, service, tool
 from doorstep.guest.documents import parse_trunks
+from doorstep.guest.placement import place, vlan_name
 from doorstep.guest.system import Failure
 
 MAC = "fa:16:3e:00:00:01"
@@ -179,9 +180,9 @@ def test_the_service_is_never_sought_in_a_container_or_on_a_vlan():
 
 def test_a_subport_without_its_vlan_id_removes_nothing():
     links = [link("eth0"), link("eth0.100", "vlan", parent="eth0", vlan=100, made_for="parent")]
-    placement = plan.place(parse_trunks(document(SUBPORT | {"segmentation_id": None})), links, {})
+    placement = place(parse_trunks(document(SUBPORT | {"segmentation_id": None})), links, {})
     assert placement == ([], [], ["subport sub skipped: it has no VLAN ID"])
-    assert plan.place(parse_trunks(document()), links, {}).unwanted == links[1:]
+    assert place(parse_trunks(document()), links, {}).unwanted == links[1:]
 
 
 @pytest.mark.parametrize(
@@ -207,7 +208,7 @@ def test_networkd_is_reloaded_only_for_a_file_that_might_take_the_vlan(match, ex
 def test_names_fit_and_avoid_those_in_use(parent, vlan):
     taken = set()
     for _ in range(3):
-        name = plan.vlan_name(parent, vlan, taken)
+        name = vlan_name(parent, vlan, taken)
         assert len(name) <= 15 and name.endswith(f".{vlan}") and name not in taken
         taken.add(name)
 

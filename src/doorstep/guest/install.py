@@ -19,6 +19,8 @@ def unit_text(options: argparse.Namespace) -> str:
         words[0] = "/usr/bin/python3"
     for port_id, name in options.parent:
         words += ["--parent", f"{port_id}={name}"]
+    for word in options.exclude:
+        words += ["--exclude", word]
     if options.url:
         host = f"[{options.url.host}]" if ":" in options.url.host else options.url.host
         words += ["--url", f"http://{host}:{options.url.port}"]

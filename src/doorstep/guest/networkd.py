@@ -36,7 +36,9 @@ def hide_from_networkd(names: Sequence[str], new_names: Sequence[str]) -> None:
             os.remove(NETWORKD_FILE)
         return
     matches = "".join(f"Name={name}\n" for name in sorted(names))
-    write_if_changed(NETWORKD_FILE, f"# Written by doorstep-guest.\n[Match]\n{matches}\n[Interface]\nUnmanaged=yes\n")
+    text = f"# Written by doorstep-guest.\n[Match]\n{matches}\n[Link]\nUnmanaged=yes\n"
+    if not write_if_changed(NETWORKD_FILE, text):
+        return
     # Reload only where it is needed: it restarts DHCP on each NIC whose file netplan has rewritten.
     others = [path for folder in NETWORKD_FOLDERS for path in glob.glob(folder + "/systemd/network/*.network")]
     contents = (read_text(path) for path in others if path != NETWORKD_FILE)

@@ -5,15 +5,17 @@ import contextlib
 import fcntl
 import json
 import os
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Dict, List, Sequence, Set
 
 from doorstep.guest.dhcp import request_lease
 from doorstep.guest.documents import Trunk
-from doorstep.guest.interfaces import Interface, read_interfaces
+from doorstep.guest.interfaces import Interface, read_foreign_interfaces, read_interfaces
 from doorstep.guest.networkd import hide_from_networkd
-from doorstep.guest.plan import Vlan, address_changes, corrections, creation, is_plain_name, place, protected_networks
+from doorstep.guest.placement import Placement, Vlan, is_plain_name, place
+from doorstep.guest.plan import address_changes, corrections, creation, protected_networks
 from doorstep.guest.system import Failure, first_match, read_text, run, say, write_if_changed
 
 STATE_FOLDER = "/run/doorstep-guest"
@@ -52,23 +54,43 @@ def set_kernel_options(name: str) -> None:
             file.write(value)
 
 
+def name_is_taken(name: str) -> bool:
+    with contextlib.suppress(OSError):
+        return socket.if_nametoindex(name) > 0
+    return False
+
+
+def current_placement(
+    trunks: Sequence[Trunk], interfaces: Sequence[Interface], options: argparse.Namespace
+) -> Placement:
+    elsewhere = read_foreign_interfaces(interfaces) if any(trunk.subports for trunk in trunks) else []
+    return place(trunks, interfaces, dict(options.parent), options.exclude, elsewhere)
+
+
 class Reconciler:
+    """After `apply`, the problems say what could not be done, and the notes what was adopted or left alone."""
+
     def __init__(self, options: argparse.Namespace) -> None:
-        self._mode, self._parents, self._dry_run = options.addresses, dict(options.parent), options.dry_run
+        self._options, self._mode, self._dry_run = options, options.addresses, options.dry_run
         self._state = State()
         self._failed: Set[str] = set()
         self.problems: List[str] = []
+        self.notes: List[str] = []
         self.changed = False
 
     def apply(self, trunks: Sequence[Trunk]) -> None:
         interfaces = read_interfaces()
-        vlans, unwanted, problems = place(trunks, interfaces, self._parents)
-        self.problems += problems
+        placement = current_placement(trunks, interfaces, self._options)
+        self.problems += placement.problems
+        self.notes += placement.notes()
+        vlans, unwanted = [vlan for vlan in placement.vlans if not vlan.left_because], placement.unwanted
         self._apply_interfaces(interfaces, vlans, [each.name for each in unwanted if each.made_for])
         if self.changed and not self._dry_run:
             interfaces = read_interfaces()
         vlans = [vlan for vlan in vlans if vlan.name not in self._failed]
         released = [each.name for each in unwanted if not each.made_for]
+        # An address on a member of a bridge or bond is dead, but its route would still take the master's traffic.
+        released += [v.name for v in placement.vlans if v.existing and v.existing.master and is_plain_name(v.name)]
         self._apply_addresses(interfaces, {**{name: [] for name in released}, **self._wanted_addresses(vlans)})
 
     def _apply_interfaces(self, interfaces: Sequence[Interface], vlans: Sequence[Vlan], doomed: Sequence[str]) -> None:
@@ -145,12 +167,12 @@ class Reconciler:
         """Run each interface's commands in one `ip` process. A failure skips the rest of that interface's."""
         pending = [(name, line) for name, lines in commands.items() for line in lines]
         while pending:
-            self.changed = True
             status, errors = 0, ""
             if not self._dry_run:
                 status, _, errors = run(["ip", "-batch", "-"], "".join(line + "\n" for _, line in pending))
             done = int(first_match(r"Command failed -:(\d+)", errors) or 1) - 1 if status else len(pending)
             for _, line in pending[:done]:
+                self.changed = True
                 say("ip " + line)
             if not status:
                 return
@@ -158,7 +180,11 @@ class Reconciler:
             cause = " ".join(errors.split("Command failed")[0].split())
             if "Unknown device type" in cause:
                 raise Failure("this kernel has no VLAN support: install or load the 8021q module")
-            self.problems.append(f"ip {line}: {cause}")
+            if line.startswith("link add ") and "exists" in cause and not name_is_taken(failed):
+                # The VLAN is in a namespace that the tool cannot enter, or was made there a moment ago.
+                self.notes.append(f"{failed} not made: that VLAN is in another network namespace")
+            else:
+                self.problems.append(f"ip {line}: {cause}")
             self._failed.add(failed)
             pending = [(name, line) for name, line in pending[done:] if name != failed]
 

@@ -9,8 +9,9 @@ import time
 from typing import Callable, Iterator, List, NamedTuple, Optional, Sequence, Tuple, TypeVar
 
 from doorstep.guest.documents import METADATA_IPV4, METADATA_IPV6, Unavailable
-from doorstep.guest.interfaces import Interface, nics, read_interfaces
+from doorstep.guest.interfaces import Interface, read_interfaces
 from doorstep.guest.system import printable
+from doorstep.guest.topology import Topology
 
 TRUNKS_PATH = "/doorstep/v1/trunks"
 CHANNELS_PATH = "/doorstep/v1/channels"
@@ -36,8 +37,7 @@ class Endpoint(NamedTuple):
 
 
 def metadata_endpoints(interfaces: Sequence[Interface]) -> List[Endpoint]:
-    by_name = {each.name: each for each in interfaces}
-    uplinks = [by_name.get(nic.master or "", nic) for nic in nics(interfaces) if nic.up]
+    uplinks = Topology(interfaces).uplinks()
     endpoints = [Endpoint(METADATA_IPV4)]
     endpoints += [Endpoint(METADATA_IPV6, interface=each) for each in uplinks if any(":" in c for c in each.cidrs)]
     for interface in uplinks:
@@ -80,13 +80,14 @@ class Service:
         """Return the document at `path` and its ETag, from the first endpoint that answers."""
         interfaces = [] if self._chosen else read_interfaces()
         endpoints = [self._chosen] if self._chosen else metadata_endpoints(interfaces)
-        on_vlans = {cidr.split("/")[0] for interface in interfaces if interface.vlan for cidr in interface.cidrs}
+        on_vlans = Topology(interfaces).subport_addresses()
         reasons = []
         for endpoint in sorted(endpoints, key=lambda endpoint: str(endpoint) != self._last_good):
             try:
                 with connect(endpoint) as connection:
                     # A subport is told of no trunks, which would read as "remove them all".
-                    if path.startswith(TRUNKS_PATH) and connection.getsockname()[0] in on_vlans:
+                    is_tagged = not endpoint.interface and connection.getsockname()[0] in on_vlans
+                    if is_tagged and path.startswith(TRUNKS_PATH):
                         raise Unavailable("its route leads through a VLAN")
                     connection.settimeout(held_seconds + ANSWER_SECONDS)
                     answer = self._exchange(connection, endpoint, path)

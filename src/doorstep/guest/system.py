@@ -17,7 +17,7 @@ def say(message: str) -> None:
 
 
 def warn(message: str) -> None:
-    print("doorstep-guest: " + message, file=sys.stderr, flush=True)
+    print("doorstep-guest: " + printable(message), file=sys.stderr, flush=True)
 
 
 def printable(value: object) -> str:

@@ -2,7 +2,7 @@
 
 - An answer is checked whole before anything changes.
 - It deletes only interfaces that carry its alias, and only addresses that its state file lists.
-  A VLAN that something else made is corrected, never deleted.
+- A VLAN that something else made is adopted or left alone. It is never deleted, and never gets a rival.
 - It adds no route but an address's own prefix, and not even that where it would take traffic from
   another interface or from the metadata address.
 """
@@ -20,8 +20,8 @@ from typing import Any, Dict, List, Optional, Sequence, Set, Tuple
 from doorstep.guest.documents import IDENTIFIER, parse_channels, parse_trunks
 from doorstep.guest.install import install
 from doorstep.guest.interfaces import read_interfaces
-from doorstep.guest.plan import is_plain_name, place
-from doorstep.guest.reconcile import reconcile
+from doorstep.guest.placement import is_plain_name, vlan_range
+from doorstep.guest.reconcile import current_placement, reconcile
 from doorstep.guest.service import CHANNELS_PATH, TRUNKS_PATH, Endpoint, Service, backoff, fetch
 from doorstep.guest.system import Failure, printable, require_root, say, warn
 
@@ -41,8 +41,8 @@ def show(options: argparse.Namespace) -> int:
     if options.json:
         say(json.dumps(document, indent=2))
         return 0
-    placement = place(trunks, read_interfaces(), dict(options.parent))
-    names = {vlan.subport.port_id: vlan.name for vlan in placement.vlans if vlan.existing}
+    placement = current_placement(trunks, read_interfaces(), options)
+    names = {vlan.subport.port_id: vlan.name for vlan in placement.vlans if vlan.existing and not vlan.existing.foreign}
     for trunk in trunks:
         say(f"Trunk on port {trunk.port_id} ({trunk.mac or 'MAC unknown'})")
         rows: List[Sequence[object]] = [("VLAN", "INTERFACE", "MAC", "MTU", "ADDRESSES", "SUBPORT")]
@@ -52,8 +52,8 @@ def show(options: argparse.Namespace) -> int:
         print_table(rows if trunk.subports else [["no subports"]], indent="  ")
     if not trunks:
         say("This instance has no trunks.")
-    for problem in placement.problems:
-        warn(problem)
+    for message in placement.notes() + placement.problems:
+        warn(message)
     return 0
 
 
@@ -72,8 +72,8 @@ def apply(options: argparse.Namespace) -> int:
     if not options.dry_run:
         require_root("apply")
     outcome = reconcile(fetch(options.url, options.timeout, TRUNKS_PATH, parse_trunks)[1], options)
-    for problem in outcome.problems:
-        warn(problem)
+    for message in outcome.notes + outcome.problems:
+        warn(message)
     if not outcome.changed and not outcome.problems:
         say("Nothing to change.")
     return 1 if outcome.problems else 0
@@ -84,6 +84,7 @@ def watch(options: argparse.Namespace) -> int:
     service, pauses = Service(options.url), backoff()
     etag = ""
     reported: Set[str] = set()
+    noted: Set[str] = set()
     while True:
         # Each return is also a chance to repair what changed on this side.
         hold = RECHECK_SECONDS_AFTER_PROBLEM if reported else RECHECK_SECONDS
@@ -91,11 +92,14 @@ def watch(options: argparse.Namespace) -> int:
         started, previous = time.monotonic(), etag
         try:
             document, etag = service.get(f"{TRUNKS_PATH}?{query}", hold) if etag else service.get(TRUNKS_PATH)
-            problems = reconcile(parse_trunks(document), options).problems
+            outcome = reconcile(parse_trunks(document), options)
         except (Failure, OSError) as error:
             etag, problems, pause = "", [f"{error}; trying again"], next(pauses)
         else:
-            pauses = backoff()
+            for note in outcome.notes:
+                if note not in noted:
+                    warn(note)
+            noted, problems, pauses = set(outcome.notes), outcome.problems, backoff()
             # Do not spin if something on the way answers without waiting.
             pause = started + 1 - time.monotonic() if etag == previous else 0
         for problem in problems:
@@ -107,11 +111,27 @@ def watch(options: argparse.Namespace) -> int:
         time.sleep(max(pause, 0))
 
 
+def normal_identifier(text: str) -> str:
+    """Return a UUID in lower case, as Neutron writes it, and any other ID as it is."""
+    return text.lower() if re.fullmatch(r"[0-9a-fA-F-]{36}", text) else text
+
+
+def exclude_option(text: str) -> str:
+    vlans = vlan_range(text)
+    if vlans is not None and not (vlans and vlans[0] >= 1 and vlans[-1] <= 4094):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a VLAN ID or a rising range of them, from 1 to 4094")
+    if not re.fullmatch(IDENTIFIER, text):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a VLAN ID, a range such as 100-199, or a port's or network's ID"
+        )
+    return normal_identifier(text)
+
+
 def parent_option(text: str) -> Tuple[str, str]:
     port_id, _, name = text.partition("=")
     if not re.fullmatch(IDENTIFIER, port_id) or not is_plain_name(name):
         raise argparse.ArgumentTypeError(f"{text!r} is not PORT_ID=INTERFACE")
-    return port_id.lower() if re.fullmatch(r"[0-9a-fA-F-]{36}", port_id) else port_id, name
+    return normal_identifier(port_id), name
 
 
 def url_option(text: str) -> Endpoint:
@@ -143,6 +163,14 @@ OPTIONS: Dict[str, Dict[str, Any]] = {
         "metavar": "PORT_ID=INTERFACE",
         "help": "a trunk's NIC, where the MAC does not tell; may be repeated",
     },
+    "--exclude": {
+        "type": exclude_option,
+        "action": "append",
+        "default": [],
+        "metavar": "SUBPORTS",
+        "help": "leave out a VLAN ID, a range such as 100-199, or a subport, parent port or network by its ID;"
+        " may be repeated",
+    },
     "--timeout": {
         "type": seconds_option,
         "default": 30,
@@ -152,10 +180,10 @@ OPTIONS: Dict[str, Dict[str, Any]] = {
     "--url": {"type": url_option, "help": "ask here instead of at the metadata addresses"},
 }
 COMMANDS = (
-    (show, "list this instance's trunks and subports", "--json --parent --timeout"),
-    (apply, "create, correct and remove VLAN interfaces, once", "--dry-run --addresses --parent --timeout"),
-    (watch, "apply now, and at every change", "--addresses --parent"),
-    (install, "install this tool, with a systemd unit that runs watch", "--addresses --parent"),
+    (show, "list this instance's trunks and subports", "--json --parent --exclude --timeout"),
+    (apply, "create, correct and remove VLAN interfaces, once", "--dry-run --addresses --parent --exclude --timeout"),
+    (watch, "apply now, and at every change", "--addresses --parent --exclude"),
+    (install, "install this tool, with a systemd unit that runs watch", "--addresses --parent --exclude"),
     (channels, "list the service channels that are open to this instance", "--json --timeout"),
 )
 
