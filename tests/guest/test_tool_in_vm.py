@@ -268,7 +268,7 @@ def test_vlans_go_on_a_bridge_over_a_bond_and_spare_what_is_behind_it(vm):
         "link set bond0 master br0 up",
         *owners_vlan("br0", 10, name="vlan10"),
     )
-    # The tool does not look into a user namespace, so this pod stands for a nested VM.
+    # The tool does not look into a user namespace, so this one stands for a nested VM.
     nested = f"""unshare --user --map-root-user --net sleep 600 >/dev/null 2>&1 &
         until [ "$(cat /proc/$!/comm)" = sleep ]; do :; done
         ip link add tap0 master br0 up type veth peer name eth0 netns $!
@@ -367,3 +367,29 @@ def test_subports_of_pods_are_no_error_and_can_be_left_out(vm):
     give_to_pod(11)
     assert reached(vm, 10, 11, namespace="pod") == [10, 11]
     assert reached(vm, 12) == [12]
+
+
+def test_a_container_is_found_by_its_process_but_a_user_cannot_pose_as_one(vm):
+    start = """unshare --net "$@" sleep 600 >/dev/null 2>&1 &
+        until [ "$(cat /proc/$!/comm)" = sleep ]; do :; done
+        nsenter -t $! -n ip link add eth0 address "$0" type bridge; echo $!"""
+    pids = [vm.run("sh", "-ec", start, *words).stdout.strip() for words in ([mac(10)], [mac(11), "--map-root-user"])]
+    serve(vm, trunk(subport(10), subport(11)))
+    try:
+        assert "(VLAN 10) left alone: its MAC is in use on eth0 in another network namespace" in apply(vm)
+    finally:
+        vm.run("kill", *pids)
+    assert set(vm.vlans()) == {"nic0.11"}
+
+
+def test_a_nic_in_open_vswitch_or_under_a_passthru_macvlan_gets_no_vlan(vm):
+    vm.ip(f"link add nic1 address {SECOND_MAC} type veth peer name wire1 netns cloud")
+    vm.ip("link add link nic1 name nested type macvlan mode passthru")
+    vm.run("sh", "-ec", "modprobe openvswitch; ovs-dpctl add-dp switch nic0")
+    serve(vm, trunk(subport(10)), trunk(subport(11), port_id="second", mac=SECOND_MAC))
+    try:
+        said = apply(vm, status=1)
+    finally:
+        vm.run("ovs-dpctl", "del-dp", "switch")
+    assert "switch takes the frames of nic0" in said and "nested takes the frames of nic1" in said
+    assert vm.vlans() == {}

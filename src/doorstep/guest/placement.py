@@ -101,8 +101,8 @@ def find_stack(trunk: Trunk, trunks: Sequence[Trunk], topology: Topology, chosen
     return [stack[0] for stack in others if stack[0] not in longest] + longest
 
 
-class Way(NamedTuple):
-    """The way is how the frames of one VLAN ID go up a stack."""
+class VlanPath(NamedTuple):
+    """The frames of one VLAN ID take this path up a stack."""
 
     # A VLAN interface on any of these layers would get the frames.
     layers: Stack
@@ -112,21 +112,21 @@ class Way(NamedTuple):
     obstacle: str = ""
 
 
-def find_way(stack: Stack, vlan: Optional[int], topology: Topology) -> Way:
-    """Return the way up. The tool never edits a filtering bridge's VLANs: it goes below where they end."""
+def find_vlan_path(stack: Stack, vlan: Optional[int], topology: Topology) -> VlanPath:
+    """Return the path. The tool never edits a bridge's filter, so it builds below a bridge that would drop the ID."""
     bridge, below = stack[-1], stack[:-1]
     if not (bridge.filtering and below):
-        return Way(stack, stack)
+        return VlanPath(stack, stack)
     if vlan not in below[-1].tagged:
-        return Way(below, below)
+        return VlanPath(below, below)
     users = [
         x.name for x in topology.members[bridge.name] if x not in below and (vlan in x.tagged or vlan in x.untagged)
     ]
     if vlan in bridge.tagged:
-        return Way(stack, [bridge] if users else stack)
+        return VlanPath(stack, [bridge] if users else stack)
     if vlan in bridge.untagged:
-        return Way(stack, [], f"{bridge.name} itself is on that VLAN")
-    return Way(stack, [], f"{bridge.name} passes that VLAN to {users[0]}") if users else Way(stack, below)
+        return VlanPath(stack, [], f"{bridge.name} itself is on that VLAN")
+    return VlanPath(stack, [], f"{bridge.name} passes that VLAN to {users[0]}") if users else VlanPath(stack, below)
 
 
 class Placer:
@@ -149,8 +149,8 @@ class Placer:
 
     def decide(self, trunk: Trunk, stack: Stack, subport: Subport, excluded: bool) -> Vlan:
         """Return the subport's VLAN, which has no name if it does not exist. The tool's own gives way to others."""
-        way = find_way(stack, subport.vlan, self._topology)
-        layers = {layer.name: layer for layer in way.layers}
+        path = find_vlan_path(stack, subport.vlan, self._topology)
+        layers = {layer.name: layer for layer in path.layers}
         found = [each for each in self._vlans[subport.vlan] if self._is_on(each, layers)]
         ours = [each for each in found if each.made_for and each.parent in layers and not each.foreign]
         theirs = [each for each in found if each not in ours]
@@ -158,14 +158,14 @@ class Placer:
         reason = "--exclude names it" if excluded else ""
 
         def result(existing: Optional[Interface], left_because: str) -> Vlan:
-            parent = layers.get((existing and existing.parent) or "") or (way.free or stack)[-1]
+            parent = layers.get((existing and existing.parent) or "") or (path.free or stack)[-1]
             return Vlan(existing.name if existing else "", parent, trunk, subport, existing, left_because)
 
         in_use = [own for own in ours if self._topology.built_on(own)]
         if in_use or theirs:
             return result((in_use + theirs)[0], reason or self._why_not_adopt(in_use + theirs, layers, subport))
-        reason = reason or way.obstacle or self._other_user(subport, stack)
-        kept = [own for own in ours if layers[own.parent or ""] in way.free and not reason]
+        reason = reason or path.obstacle or self._other_user(subport, stack)
+        kept = [own for own in ours if layers[own.parent or ""] in path.free and not reason]
         return result(kept[0] if kept else None, reason)
 
     def _is_on(self, vlan: Interface, layers: Dict[str, Interface]) -> bool:
