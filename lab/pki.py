@@ -13,18 +13,29 @@ class Authority:
         self.file, self._key = self.directory / "ca.pem", self.directory / "ca.key"
         run(*_NEW_KEY, "-subj", f"/CN={self.directory.name}", "-keyout", self._key, "-out", self.file)
 
-    def issue(self, name):
-        """Returns the paths of the certificate and its key."""
+    def issue(self, name, address=None):
+        """Return the paths of a certificate for a name, an address or both, and of its key."""
         certificate, key = self.directory / f"{name}.pem", self.directory / f"{name}.key"
-        extensions = ("-addext", f"subjectAltName=DNS:{name}", "-addext", "basicConstraints=CA:FALSE")
+        listed = ",".join(f"{kind}:{value}" for kind, value in (("DNS", name), ("IP", address)) if value)
+        extensions = ("-addext", f"subjectAltName={listed}", "-addext", "basicConstraints=CA:FALSE")
         signer = ("-CA", self.file, "-CAkey", self._key)
-        run(*_NEW_KEY, "-subj", f"/CN={name}", *extensions, *signer, "-keyout", key, "-out", certificate)
+        run(
+            *_NEW_KEY,
+            "-subj",
+            f"/CN={name}" if name else "/O=lab",
+            *extensions,
+            *signer,
+            "-keyout",
+            key,
+            "-out",
+            certificate,
+        )
         return certificate, key
 
-    def server_context(self, name, clients=None):
+    def server_context(self, name, clients=None, address=None):
         """With `clients`, another Authority, the server demands a certificate that it issued."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.load_cert_chain(*self.issue(name))
+        context.load_cert_chain(*self.issue(name, address))
         if clients:
             context.verify_mode = ssl.CERT_REQUIRED
             context.load_verify_locations(clients.file)

@@ -8,10 +8,11 @@ import time
 
 import pytest
 
+from lab.backends import Echo
 from lab.pki import Authority
 from lab.system import wait_until
 from lab.upstream import Upstream
-from tests.system.support import echoes, read_exactly
+from tests.system.support import echoes, read_exactly, wait_reaches, who
 
 
 def http_channel(site, backend, **keys):
@@ -156,3 +157,23 @@ def receive(connection):
         return connection.recv(4096)
     except ConnectionResetError:
         return b""
+
+
+def test_a_backend_is_not_told_an_instance_that_only_the_tenant_has_named(site, backend):
+    port = site.boot(vouched=False)
+    (site.secrets / "key").write_text("a key")
+    web = {"protocol": "http", "port": 8082, "backends": [f"{backend.address}:{backend.port}"], "networks": ["*"]}
+    raw = {"port": 53, "backends": [Echo(site.lab)], "networks": ["*"], "proxy_protocol": True}
+    web |= {"signing_key": "key", "headers": {"X-Who": "<{instance_id}>"}}
+    site.set_channels(web=web, tcp={**raw, "protocol": "tcp"}, udp={**raw, "protocol": "udp"})
+    assert port.guest.request("/push", port=8082).status == 200
+    received = backend.received[-1]
+    assert received.header("X-Who") == ["<>"]
+    assert f";instance_id=;project_id={port.project_id};" in received.header("X-Doorstep-Identity")[0]
+    wait_reaches(port.guest, 53, kind=socket.SOCK_DGRAM)
+    for kind in (socket.SOCK_STREAM, socket.SOCK_DGRAM):
+        with port.guest.connect(53, kind=kind) as connection:
+            connection.send(b"x")
+            header = connection.recv(1000)
+        assert f",{port.project_id},{port.id}".encode() in header and port.instance_id.encode() not in header
+    assert who(port.guest) == port.instance_id

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from lab.deployment import Deployment
-from lab.pki import Authority
 from lab.system import wait_until
 from lab.traffic import CLOUD_INIT_PATHS, META_DATA, Poller
 from lab.upstream import Upstream
@@ -128,34 +127,3 @@ def test_the_shared_secret_rotates_without_a_restart(site):
     site.doorstep.configure({"DEFAULT": {"nova_metadata_port": "broken"}})
     wait_until(lambda: "config_refused" in site.troubles(), "the reason")
     assert who(port.guest) == port.instance_id
-
-
-def test_tls_is_verified_and_certificates_rotate_without_a_restart(lab):
-    servers, old, new = Authority(lab), Authority(lab), Authority(lab)
-    context = servers.server_context("nova.test", clients=old)
-    certificate, key = old.issue("host.test")
-    stock = {"nova_metadata_protocol": "https", "auth_ca_cert": servers.file}
-    stock |= {"nova_client_cert": certificate, "nova_client_priv_key": key}
-    site = Deployment(lab, "ovs", Upstream(lab, context), sections={"DEFAULT": stock}, nova_check_interval=1)
-    port = site.boot()
-    context.load_verify_locations(new.file)
-    new_certificate, new_key = new.issue("host.test")
-    with Poller(port.guest, port.instance_id) as poller:
-        certificate.write_bytes(new_certificate.read_bytes())
-        wait_until(lambda: "credentials_refused" in site.troubles(), "the mismatch to be refused")
-        key.write_bytes(new_key.read_bytes())
-        wait_until(lambda: site.haproxy_reloads() == 1, "the reload")
-        poller.wait_for_more()
-    assert poller.failures == []
-    site.nova.stop()
-    site.nova.tls = servers.server_context("nova.test", clients=new)
-    site.nova.start()
-    assert who(port.guest) == port.instance_id
-    site.doorstep.configure(nova_tls_server_name="other.test")
-    wait_until(lambda: site.haproxy_reloads() == 2 and nova_is_down(site), "the wrong name to be refused")
-    site.doorstep.configure({"DEFAULT": {"nova_metadata_insecure": "True"}})
-    port.guest.wait_served()
-    site.doorstep.configure(
-        {"DEFAULT": {"nova_metadata_insecure": "False", "auth_ca_cert": old.file}}, nova_tls_server_name=""
-    )
-    wait_until(lambda: site.haproxy_reloads() == 4 and nova_is_down(site), "the wrong CA to be refused")

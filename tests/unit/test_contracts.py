@@ -49,7 +49,9 @@ def test_an_update_has_every_key_that_the_first_releases_responder_reads():
 
 
 def test_an_identity_too_long_for_a_proxy_header_is_left_empty_and_never_cut():
-    identity = Identity(port_id=INSTANCES[1], instance_id=INSTANCES[0], project_id="p" * 64, network_id="n")
+    identity = Identity(
+        port_id=INSTANCES[1], instance_id=INSTANCES[0], project_id="p" * 64, network_id="n", vouched=True
+    )
     assert identity.proxy_id() == f"{INSTANCES[0]},,{INSTANCES[1]}"
 
 

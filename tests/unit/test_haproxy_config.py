@@ -48,6 +48,7 @@ def test_the_map_has_each_field_where_the_configuration_reads_it():
     assert value.split("|")[1:] == [
         *("direct", INSTANCES[0], "p", signature, "10.0.0.5", "net0", "port0"),
         f"{INSTANCES[0]},p,port0",
+        INSTANCES[0],
     ]
     assert MapEntry.decode(value).encode() == value
 

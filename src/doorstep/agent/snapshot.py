@@ -27,8 +27,6 @@ class Port(Identity, frozen=True, kw_only=True):
     mac: str
     addresses: tuple[str, ...]
     ingress: MetadataPort | BridgePort
-    # The hypervisor, and not just the tenant's device_id, says that the port is this instance's.
-    vouched: bool = False
     interface: str | None = None
     mtu: int | None = None
     # The guest may route through these addresses, and nothing else answers ARP for them.
@@ -78,6 +76,13 @@ class Listener(Struct, frozen=True):
         return f"{channel.protocol}_{channel.port}_{'api' if self.from_api else 'file'}_{channel.id}"
 
 
+class Pin(Struct, frozen=True):
+    """HAProxy holds a Nova address to the name in its certificate, or if that has none, to the CA that issued it."""
+
+    name: str = ""
+    ca: str = ""
+
+
 class Services(Struct, frozen=True):
     """The host offers its guests Nova's metadata and these channels, under these options."""
 
@@ -86,6 +91,8 @@ class Services(Struct, frozen=True):
     nova_credentials: Credentials
     listeners: tuple[Listener, ...]
     channels_digest: str | None = None
+    # These are by address.
+    nova_pins: Mapping[str, Pin] = field(default_factory=dict)
 
 
 def checked_instance(device_id: str, vm_id: str | None) -> tuple[str, bool]:

@@ -7,9 +7,10 @@ import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from doorstep.agent.snapshot import Listener, Servers, Services
+from doorstep.agent.snapshot import Listener, Pin, Servers, Services
 from doorstep.agent.sources.channels_file import ChannelsFile
 from doorstep.agent.sources.names import Addresses, Names
+from doorstep.agent.sources.nova_certificates import NovaCertificates
 from doorstep.common.config import credentials
 from doorstep.common.config.files import FileWatch
 from doorstep.common.config.loader import ConfigSource
@@ -48,6 +49,8 @@ class Inputs:
         self._wanted_names: list[str] = []
         self._secret_paths = credentials.nova_paths(settings.nova)
         self._addresses: Addresses = {}
+        self._certificates = NovaCertificates(directory, wake)
+        self._verdicts: Mapping[str, Pin | str] = {}
         self._services: Services | None = None
         self.troubles: list[Trouble] = []
 
@@ -69,8 +72,11 @@ class Inputs:
             self._choose_channels()
         changed |= self._secrets_watch.has_changed(self._secret_paths)
         addresses = self.names.resolve([*self._wanted_names, *self.extra_names])
-        if changed or addresses is not self._addresses or self._services is None:
-            self._addresses = addresses
+        verdicts = (
+            {} if self.settings.metadata_dir else self._certificates.follow(self.settings.nova, self._nova_credentials)
+        )
+        if changed or addresses is not self._addresses or verdicts != self._verdicts or self._services is None:
+            self._addresses, self._verdicts = addresses, verdicts
             self._services = self._build()
         return self._services
 
@@ -78,7 +84,7 @@ class Inputs:
         try:
             fresh = self._config.load()
             if fresh.nova != self.settings.nova:
-                credentials.for_nova(fresh.nova)
+                self._nova_credentials = credentials.for_nova(fresh.nova)
         except InputError as error:
             self._config_trouble = Trouble(Code.CONFIG_REFUSED, f"{error} (the last good options stay in force)")
             return
@@ -133,16 +139,23 @@ class Inputs:
         troubles += [Trouble(Code.NAME_UNRESOLVED, f"{name} does not resolve") for name in unresolved]
         listeners = self._listeners(troubles)
         nova_servers = _servers_of(self._nova_endpoints(), self._addresses)
+        pins = {address: each for address, each in self._verdicts.items() if isinstance(each, Pin)}
+        for address in sorted(self._verdicts.keys() - pins.keys()):
+            remedy = "if it is right for a name, set [doorstep] nova_tls_server_name"
+            message = f"Nova's certificate at {address} is refused: {self._verdicts[address]}; {remedy}"
+            troubles.append(Trouble(Code.CREDENTIALS_REFUSED if pins else Code.NOVA_DOWN, message))
         self.troubles = troubles
-        return Services(self.settings, nova_servers, self._nova_credentials, listeners, self._file.digest)
+        return Services(self.settings, nova_servers, self._nova_credentials, listeners, self._file.digest, pins)
 
     def _listeners(self, troubles: list[Trouble]) -> tuple[Listener, ...]:
         earlier, self._credentials = self._credentials, {}
-        listeners = []
+        listeners, read = [], set()
         for channel, from_api in self._channels:
-            key = channel.secret_names, channel.tls_ca, channel.tls_client_cert
+            key = channel.secret_names, channel.tls, channel.tls_ca, channel.tls_client_cert
             try:
-                self._credentials[key] = credentials.for_channel(channel, self.settings.secrets_dir)
+                if key not in read:
+                    self._credentials[key] = credentials.for_channel(channel, self.settings.secrets_dir)
+                    read.add(key)
             except InputError as error:
                 outcome = "the last good one stays in force" if key in earlier else "the channel is closed"
                 troubles.append(Trouble(Code.CREDENTIALS_REFUSED, f"channel {channel.name!r}: {error} ({outcome})"))

@@ -75,6 +75,8 @@ def examine(settings: Settings, mentions: Sequence[Mention]) -> Findings:
         findings.errors += instances.check(settings.metadata_dir)
     elif not settings.nova.secret:
         findings.notes.append("metadata_proxy_shared_secret is empty, so anyone who reaches Nova can pose as a guest")
+    for endpoint in () if settings.metadata_dir else settings.nova.verified_by_address:
+        findings.notes.append(f"Nova is given by address, so its certificate must list {endpoint.host}")
     if settings.access_log and not settings.access_log.parent.is_dir():
         findings.errors.append(f"[doorstep] access_log: there is no folder {settings.access_log.parent}")
     return findings

@@ -3,6 +3,7 @@
 HAProxy refuses a whole configuration for one bad certificate, so none reaches it unchecked.
 """
 
+import functools
 import os
 import re
 import ssl
@@ -16,15 +17,22 @@ from doorstep.common.model.channels import Channel, Credentials
 
 MAX_SECRET_BYTES = 4096
 MAX_PEM_BYTES = 2**20
+# These are the bundles of Debian and Ubuntu, of Red Hat's family, and of SUSE.
+_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem")
+
+
+def system_bundle() -> Path:
+    """HAProxy's own @system-ca reads only the first certificate of each file, so Doorstep names the bundle."""
+    return Path(ssl.get_default_verify_paths().cafile or next(filter(os.path.exists, _BUNDLES), _BUNDLES[0]))
 
 
 def nova_paths(nova: Nova) -> list[Path]:
-    return [path for path in (nova.ca_file, nova.client_cert, nova.client_key) if path and nova.tls]
+    return [path for path in (nova.ca_file or system_bundle(), nova.client_cert, nova.client_key) if path and nova.tls]
 
 
 def channel_paths(channel: Channel, secrets_dir: Path) -> list[Path]:
-    names = [*sorted(channel.secret_names), channel.tls_ca, channel.tls_client_cert]
-    return [secrets_dir / name for name in names if name]
+    names = [*sorted(channel.secret_names), channel.tls_client_cert]
+    return [*(secrets_dir / name for name in names if name), *([_ca_of(channel, secrets_dir)] if channel.tls else [])]
 
 
 def for_nova(nova: Nova) -> Credentials:
@@ -32,7 +40,7 @@ def for_nova(nova: Nova) -> Credentials:
         return Credentials()
     client = [path for path in (nova.client_cert, nova.client_key) if path]
     return Credentials(
-        ca=authority(nova.ca_file) if nova.ca_file and not nova.insecure else None,
+        ca=None if nova.insecure else authority(nova.ca_file or system_bundle()),
         client=certificate_and_key(*client) if nova.client_cert else None,
     )
 
@@ -40,9 +48,13 @@ def for_nova(nova: Nova) -> Credentials:
 def for_channel(channel: Channel, secrets_dir: Path) -> Credentials:
     return Credentials(
         secrets={name: _secret(secrets_dir / name) for name in channel.secret_names},
-        ca=authority(secrets_dir / channel.tls_ca) if channel.tls_ca else None,
+        ca=authority(_ca_of(channel, secrets_dir)) if channel.tls else None,
         client=certificate_and_key(secrets_dir / channel.tls_client_cert) if channel.tls_client_cert else None,
     )
+
+
+def _ca_of(channel: Channel, secrets_dir: Path) -> Path:
+    return secrets_dir / channel.tls_ca if channel.tls_ca else system_bundle()
 
 
 def _text(path: Path, limit: int) -> str:
@@ -62,27 +74,38 @@ def _secret(path: Path) -> bytes:
     return secret.encode()
 
 
-def _pem(*paths: Path) -> str:
-    blocks = r"-----BEGIN [A-Z0-9 ]+-----[ -~\n]+?-----END [A-Z0-9 ]+-----"
-    return "".join(f"{block}\n" for path in paths for block in re.findall(blocks, _text(path, MAX_PEM_BYTES)))
+def _pem(*paths: Path) -> bytes:
+    blocks = r"-----BEGIN [A-Z0-9 ]+-----[ -,.-~\n]*(?:-(?!----)[ -,.-~\n]*)*-----END [A-Z0-9 ]+-----"
+    return "".join(f"{block}\n" for path in paths for block in re.findall(blocks, _text(path, MAX_PEM_BYTES))).encode()
 
 
 def authority(path: Path) -> bytes:
     pem = _pem(path)
     try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=pem)
+        client_context(pem, None)
     except (ssl.SSLError, ValueError):
         raise InputError(f"{path}: holds no CA certificate in PEM") from None
-    return pem.encode()
+    return pem
 
 
 def certificate_and_key(*paths: Path) -> bytes:
-    pem = _pem(*dict.fromkeys(paths)).encode()
-    with open(os.memfd_create("certificate"), "wb", buffering=0) as file:
-        file.write(pem)
-        try:
-            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_cert_chain(f"/proc/self/fd/{file.fileno()}", password="")
-        except ssl.SSLError:
-            where = " and ".join(map(str, paths))
-            raise InputError(f"{where}: must hold a certificate and its unencrypted key, in PEM") from None
+    pem = _pem(*dict.fromkeys(paths))
+    try:
+        client_context(None, pem)
+    except ssl.SSLError:
+        where = " and ".join(map(str, paths))
+        raise InputError(f"{where}: must hold a certificate and its unencrypted key, in PEM") from None
     return pem
+
+
+# Loading the system's bundle takes tens of milliseconds, and every TLS channel may use it.
+@functools.lru_cache(2)
+def client_context(ca: bytes | None, client: bytes | None) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    if ca is not None:
+        context.load_verify_locations(cadata=ca.decode())
+    if client is not None:
+        with open(os.memfd_create("certificate"), "wb", buffering=0) as file:
+            file.write(client)
+            context.load_cert_chain(f"/proc/self/fd/{file.fileno()}", password="")
+    return context

@@ -19,6 +19,12 @@ class Nova:
     concurrency: int
     check_interval: int
 
+    @property
+    def verified_by_address(self) -> list[Endpoint]:
+        """The certificates of these endpoints must list their address."""
+        is_checked = self.tls and not self.insecure and not self.server_name
+        return [each for each in self.endpoints if is_checked and not each.is_name]
+
 
 @dataclass(frozen=True, slots=True)
 class Timeouts:

@@ -18,6 +18,13 @@ class Identity(Struct, frozen=True, kw_only=True):
     instance_id: str | None
     project_id: str
     network_id: str
+    # The hypervisor, and not just the tenant's device_id, says that the port is this instance's.
+    vouched: bool = False
+
+    @property
+    def confirmed_instance_id(self) -> str:
+        """Nova checks an instance against the port's project. A channel's backend cannot, so it is told only this."""
+        return self.instance_id if self.instance_id and self.vouched else ""
 
     def identity_fields(self) -> dict[str, Any]:
         """Return the arguments that give another kind of identity the same values."""
@@ -25,7 +32,7 @@ class Identity(Struct, frozen=True, kw_only=True):
 
     def proxy_id(self) -> str:
         """Return the PROXY v2 unique ID. A part that does not fit is left empty, since a cut one could mislead."""
-        instance_id = self.instance_id or ""
+        instance_id = self.confirmed_instance_id
         for parts in ((instance_id, self.project_id), (instance_id, ""), ("", "")):
             if len(joined := ",".join((*parts, self.port_id))) <= _MAX_PROXY_IDENTITY:
                 return joined
@@ -52,6 +59,7 @@ class Field(IntEnum):
     NETWORK_ID = 7
     PORT_ID = 8
     PROXY_IDENTITY = 9
+    CONFIRMED_INSTANCE_ID = 10
 
 
 _FIELD_NAMES = [field.name.lower() for field in Field]
@@ -74,7 +82,11 @@ class MapEntry(Identity, frozen=True, kw_only=True):
     @classmethod
     def decode(cls, value: str) -> Self:
         fields = dict(zip(_FIELD_NAMES, value.split("|"), strict=False))
-        return msgspec.convert({**fields, "instance_id": fields.get("instance_id") or None}, cls)
+        derived = {
+            "instance_id": fields.get("instance_id") or None,
+            "vouched": bool(fields.get("confirmed_instance_id")),
+        }
+        return msgspec.convert(fields | derived, cls)
 
 
 def signature(secret: str, instance_id: str) -> str:

@@ -11,6 +11,7 @@ RESPONDER_SOCKET = "responder.sock"
 RESPONDER_TABLE = "responder.v1.jsonl"
 LAST_GOOD_CHANNELS = "channels.v1.toml"
 RESOLVED_NAMES = "names.v1.json"
+NOVA_PINS = "pins.v1.json"
 EARLIER_LIVENESS = "liveness.v1.json"
 SAVED_REPORT = "report.v1.json"
 

@@ -48,9 +48,10 @@ class Master:
         master = re.search(r"^(\d+) +master +(\d+) ", listing, re.MULTILINE)
         if master is None:
             raise HostError("HAProxy's master is starting or reloading")
-        current, _, old = listing.partition("# old workers")
-        workers = [[int(pid) for pid in re.findall(r"^(\d+) +worker", part, re.MULTILINE)] for part in (current, old)]
-        return Processes(int(master[1]), int(master[2]), next(iter(workers[0]), None), tuple(workers[1]))
+        # From version 3.1, the worker that outlives a failed reload is listed as old, though it serves on.
+        found = re.findall(r"^(\d+) +worker +(\d+) ", listing, re.MULTILINE)
+        workers = [int(pid) for pid, _ in sorted(found, key=lambda worker: int(worker[1]))]
+        return Processes(int(master[1]), int(master[2]), next(iter(workers), None), tuple(workers[1:]))
 
     def statistics(self) -> list[dict[str, str]]:
         """One row for each frontend, backend and server of the current worker."""

@@ -3,7 +3,7 @@
 import base64
 from collections.abc import Iterator
 
-from doorstep.agent.plan.haproxy import syntax
+from doorstep.agent.plan.haproxy import syntax, tls
 from doorstep.agent.plan.haproxy.syntax import Environment, field, section
 from doorstep.agent.snapshot import Listener
 from doorstep.common.config.settings import Settings
@@ -13,7 +13,7 @@ from doorstep.common.contracts.identity import Field
 from doorstep.common.model.channels import Part
 
 _PLACEHOLDERS = {
-    "instance_id": field(Field.INSTANCE_ID, "sess"),
+    "instance_id": field(Field.CONFIRMED_INSTANCE_ID, "sess"),
     "project_id": field(Field.PROJECT_ID, "sess"),
     "network_id": field(Field.NETWORK_ID, "sess"),
     "port_id": field(Field.PORT_ID, "sess"),
@@ -124,7 +124,7 @@ def _servers(listener: Listener) -> Iterator[str]:
         if channel.health_check_port:
             words.append(f"port {channel.health_check_port}")
         if channel.tls:
-            words.append(syntax.tls_options(listener.credentials, channel.tls_server_name or written.host))
+            words.append(tls.for_name(listener.credentials, channel.tls_server_name or written.host))
         if channel.proxy_protocol:
             words.append("send-proxy-v2 proxy-v2-options unique-id")
         yield f"server backend{number} {address} {' '.join(words)}"

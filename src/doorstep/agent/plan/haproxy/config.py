@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from doorstep.agent.plan.haproxy.channel_sections import added_header_bytes, channel_section, shared_tables
 from doorstep.agent.plan.haproxy.metadata import MAX_REQUEST_BYTES, SCRIPT, metadata_sections
-from doorstep.agent.plan.haproxy.syntax import Environment, certificate_file, section
+from doorstep.agent.plan.haproxy.syntax import Environment, section
+from doorstep.agent.plan.haproxy.tls import certificate_files
 from doorstep.agent.snapshot import Services
 from doorstep.common.contracts import paths
 
@@ -53,6 +54,8 @@ def proxy_config(services: Services, environment: Environment) -> ProxyConfig:
                 "tune.ssl.cachesize 0",
                 # Else HAProxy loads every CA of the system, for a client that is never used.
                 "httpclient.ssl.verify none",
+                # Newer versions warn unless they are told, though the script reads no sample.
+                *(".if version_atleast(3.1.1)", "tune.lua.bool-sample-conversion normal", ".endif"),
                 f"lua-load {paths.HAPROXY_SCRIPT}",
                 "spread-checks 20",
                 "set-var proc.delayed int(0)",
@@ -81,9 +84,7 @@ def proxy_config(services: Services, environment: Environment) -> ProxyConfig:
         section("backend grants", [f"acl unused str(-),map({paths.GRANTS_MAP}) -m found"]),
         *(channel_section(listener, settings, environment, host_limit) for listener in proxied),
     ]
-    credentials = [services.nova_credentials, *(listener.credentials for listener in proxied)]
-    pems = [pem for each in credentials for pem in (each.ca, each.client) if pem]
     fingerprint = hashlib.sha256("".join(sections).encode() + SCRIPT).hexdigest()[:16]
     sections.append(section("global", [f"description {fingerprint}"]))
-    files = {paths.HAPROXY_SCRIPT: SCRIPT, **{certificate_file(pem): pem for pem in pems}}
+    files = {paths.HAPROXY_SCRIPT: SCRIPT, **certificate_files(services)}
     return ProxyConfig("\n".join(sections), files, fingerprint)

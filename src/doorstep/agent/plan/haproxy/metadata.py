@@ -5,7 +5,7 @@ fails goes to the responder's `hold` socket, which repeats it until Nova is back
 responder fails alternates between it and `pause`, which answers 503 after a quarter of a second.
 """
 
-from doorstep.agent.plan.haproxy import syntax
+from doorstep.agent.plan.haproxy import syntax, tls
 from doorstep.agent.plan.haproxy.syntax import LOOK_UP_GUEST, Environment, field, section
 from doorstep.agent.snapshot import Servers, Services
 from doorstep.common.config.settings import Limits, Settings
@@ -165,7 +165,7 @@ def _frontend(settings: Settings, environment: Environment) -> str:
 
 def _nova(services: Services) -> str:
     nova, timeouts = services.settings.nova, services.settings.timeouts
-    servers, credentials = services.nova_servers, services.nova_credentials
+    servers = services.nova_servers
     lines = [
         *_persistent(),
         f"timeout connect {min(timeouts.connect, _CONNECT_SECONDS)}s",
@@ -173,6 +173,8 @@ def _nova(services: Services) -> str:
         f"timeout queue {timeouts.server}s",
         "timeout check 5s",
         "option httpchk",
+        # Without this rule, HAProxy 3.3 would make up an SNI for the check from its Host header.
+        "http-check connect default",
         f"http-check send meth GET uri / ver HTTP/1.1 hdr Host {nova.endpoints[0]} hdr Connection close",
         "http-check expect ! status 502-504",
         # A port with few connections goes ahead of a greedy one in the queue.
@@ -188,10 +190,7 @@ def _nova(services: Services) -> str:
             " downinter 500ms fall 2 rise 1 observe layer4 error-limit 1 on-error fail-check"
         )
         if nova.tls:
-            # HAProxy cannot match an IP address in a certificate, so there a private CA must do.
-            by_address = None if credentials.ca or ":" in written.host else written.host
-            name = nova.server_name or (written.host if written.is_name else by_address)
-            options += " " + syntax.tls_options(credentials, name, verify=not nova.insecure)
+            options += " " + tls.for_nova(services, written)
         lines.append(f"server nova{number} {address} {options}")
     return section("backend nova", lines)
 

@@ -1,6 +1,5 @@
 """Pieces of configuration that the metadata service and the channels share."""
 
-import hashlib
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,7 +7,6 @@ from dataclasses import dataclass
 from doorstep.common.contracts import paths
 from doorstep.common.contracts.identity import Field
 from doorstep.common.model.addresses import LINK_LOCAL
-from doorstep.common.model.channels import Credentials
 
 LOOK_UP_GUEST = f"src,map_ip({paths.GUESTS_MAP})"
 
@@ -72,24 +70,3 @@ def access_log(service: str, http: bool) -> list[str]:
         f"log unix@/{paths.LOG_SOCKET} len 2048 format raw local0 info info",
         f"log-format 'service={service} {who} address=%[var(sess.address)] {what} bytes=%B end=%ts'",
     ]
-
-
-def certificate_file(pem: bytes) -> str:
-    """Named for its content, so that a rotation changes the configuration and reloads it."""
-    return f"{paths.CERTIFICATES}/{hashlib.sha256(pem).hexdigest()[:24]}.pem"
-
-
-def tls_options(credentials: Credentials, server_name: str | None, verify: bool = True) -> str:
-    words = ["ssl"]
-    if verify:
-        words += [
-            "verify required ca-file",
-            certificate_file(credentials.ca) if credentials.ca else "@system-ca",
-        ]
-    else:
-        words.append("verify none")
-    if server_name and (name := server_name.rstrip(".")):
-        words.append(f"sni str({name}) check-sni {name}" + (f" verifyhost {name}" if verify else ""))
-    if credentials.client:
-        words.append(f"crt {certificate_file(credentials.client)}")
-    return " ".join(words)
