@@ -223,7 +223,7 @@ from doorstep.neutron.server import tables
 only_ours = lambda item, name, kind, *_: kind != "table" or name.startswith("doorstep_")
 with sqlalchemy.create_engine(sys.argv[1]).connect() as connection:
     context = migration.MigrationContext.configure(connection, opts={"include_object": only_ours})
-    print(autogenerate.compare_metadata(context, tables.Channel.metadata))
+    print(autogenerate.compare_metadata(context, tables.ChannelRow.metadata))
 """
     done = run(NEUTRON.program("python"), "-c", compare, cloud.neutron.database.url, env=NEUTRON.env)
     assert done.stdout == "[]\n"

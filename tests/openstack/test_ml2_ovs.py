@@ -11,7 +11,7 @@ from lab.agent import write_ini
 from lab.guest import Guest
 from lab.openstack.ovs_agent import plug
 from lab.openstack.venvs import NEUTRON
-from lab.system import wait_until
+from lab.system import ip, wait_until
 from tests.openstack.cloud import OPEN, echo, echo_backend, eventually, facts_of
 
 
@@ -38,6 +38,25 @@ def test_a_port_is_not_up_until_doorstep_serves_it(cloud):
         cloud.doorstep.agent.process.send_signal(signal.SIGCONT)
     cloud.neutron.wait_active(port)
     assert guest.request("/openstack").status == 200
+
+
+def test_a_port_whose_tap_comes_later_does_not_stall_the_agent(cloud):
+    """On a live migration's target, Nova makes the tap only after Neutron has reported the port as up."""
+    tenant, host = cloud.neutron.client(), cloud.host
+    network = tenant.network("10.0.0.0/24")
+    instance = cloud.nova.add_instance(project_id=tenant.project_id)
+    port = cloud.neutron.bind(tenant.create("port", network_id=network["id"]), host, instance.id)
+    guest = Guest(host, port["mac_address"], tenant.cidrs(port))
+    ip(f"link set {guest.tap} down", f"link set {guest.tap} name absent", namespace=host.namespace)
+    name = plug(guest, port)
+    assert host.vsctl("get", "Interface", name, "ofport") == "-1"
+    # The agent reports in order, so it has dealt with the first port when this one is up.
+    cloud.boot(tenant, network)
+    assert "Doorstep was not ready" not in cloud.agents[host].output()
+
+    ip(f"link set absent name {guest.tap}", f"link set {guest.tap} up", namespace=host.namespace)
+    cloud.neutron.wait_active(port)
+    guest.wait_served(within=60)
 
 
 def test_a_guest_with_no_router_and_no_egress_rule_is_served_through_its_gateway(cloud):

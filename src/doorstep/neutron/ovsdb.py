@@ -1,4 +1,4 @@
-"""Editing and watching single keys in OVSDB, over the connections that Neutron already has."""
+"""Edit and watch single keys in OVSDB, over the connections that Neutron already has."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ from ovsdbapp.backend.ovs_idl import command, event
 
 
 def put_key(row: Any, column: str, key: str, value: str | None) -> None:
-    """Set or remove one key of a map, whatever the server holds, and leave other writers' keys alone."""
+    """Set or remove one key of a map, whatever its value on the server, and leave other writers' keys alone."""
     row.delkey(column, key)
     if value is not None:
         row.setkey(column, key, value)
@@ -23,12 +23,12 @@ class _Call(command.BaseCommand):
 
 
 def transact(api: Any, function: Callable[[], object]) -> Any:
-    """Run `function` on the connection's thread, where rows hold still, and commit its edits as one."""
+    """Run `function` on the connection's thread, where rows cannot change, and commit its edits as one."""
     return _Call(api, function).execute(check_error=True, log_errors=False)
 
 
 class Watch(event.RowEvent):
-    """Calls `changed(row)` when a row comes or goes, or when `matters(row, old)` holds for an update."""
+    """A watch calls `changed(row)` when a row comes or goes, and after an update if `matters(row, old)` is true."""
 
     def __init__(self, table: str, matters: Callable[[Any, Any], bool], changed: Callable[[Any], None]) -> None:
         super().__init__((self.ROW_CREATE, self.ROW_UPDATE, self.ROW_DELETE), table, None)

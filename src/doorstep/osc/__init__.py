@@ -1,1 +1,1 @@
-"""The OpenStackClient plugin: `openstack network channel ...`."""
+"""This plugin adds `openstack network channel ...` to OpenStackClient."""

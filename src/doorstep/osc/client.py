@@ -1,4 +1,4 @@
-"""The channels API, over OpenStackClient's own session with Neutron."""
+"""Call the channels API over OpenStackClient's own session with Neutron."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,24 +12,24 @@ _MANY = "external_service_channels"
 _PRECONDITION_FAILED = 412
 _ATTEMPTS = 10
 
-Channel = dict[str, Any]
+ChannelFields = dict[str, Any]
 
 
 class Client:
     def __init__(self, network: Any) -> None:
         self._network = network
 
-    def create(self, fields: Channel) -> Channel:
+    def create(self, fields: ChannelFields) -> ChannelFields:
         return dict(self._call("POST", _PATH, json={_ONE: fields})[_ONE])
 
-    def update(self, channel_id: str, fields: Channel) -> None:
+    def update(self, channel_id: str, fields: ChannelFields) -> None:
         self._call("PUT", f"{_PATH}/{channel_id}", json={_ONE: fields})
 
     def delete(self, channel_id: str) -> None:
         self._call("DELETE", f"{_PATH}/{channel_id}")
 
-    def search(self, **filters: object) -> list[Channel]:
-        found: list[Channel] = []
+    def search(self, **filters: object) -> list[ChannelFields]:
+        found: list[ChannelFields] = []
         query = {**filters, "sort_key": "name", "sort_dir": "asc"}
         while True:
             page = self._call("GET", _PATH, params=query)
@@ -38,7 +38,7 @@ class Client:
                 return found
             query["marker"] = found[-1]["id"]
 
-    def find(self, name_or_id: str) -> Channel:
+    def find(self, name_or_id: str) -> ChannelFields:
         # Neutron drops an empty filter, and would list every channel.
         found = name_or_id and (self.search(id=name_or_id) or self.search(name=name_or_id))
         if not found:

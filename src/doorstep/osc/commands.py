@@ -1,4 +1,4 @@
-"""`openstack network channel create|set|delete|list|show|enable|disable`. Docstrings are the help."""
+"""Define the commands under `openstack network channel`. Each class's docstring is its help text."""
 
 import argparse
 from typing import Any
@@ -8,7 +8,7 @@ from osc_lib.command import command
 from osc_lib.exceptions import CommandError
 
 from doorstep.osc import options
-from doorstep.osc.client import Channel
+from doorstep.osc.client import ChannelFields
 
 _FORMATS = {
     "backends": format_columns.ListColumn,
@@ -19,11 +19,11 @@ _COLUMNS = {"id": "ID", "name": "Name", "protocol": "Protocol", "port": "Port", 
 _LONG_COLUMNS = {"shared": "Shared", "is_default": "Default", "projects": "Projects", "backends": "Backends"}
 
 
-def _cell(channel: Channel, field: str) -> Any:
+def _cell(channel: ChannelFields, field: str) -> Any:
     return _FORMATS[field](channel[field]) if field in _FORMATS and field in channel else channel.get(field)
 
 
-def _details(channel: Channel) -> tuple[list[str], list[Any]]:
+def _details(channel: ChannelFields) -> tuple[list[str], list[Any]]:
     fields = sorted(channel.keys() - {"tenant_id"})
     return fields, [_cell(channel, field) for field in fields]
 
@@ -83,7 +83,7 @@ class Set(command.Command):
         if fields:
             manager.doorstep.update(channel["id"], fields)
 
-    def _projects(self, channel: Channel, arguments: argparse.Namespace) -> list[str]:
+    def _projects(self, channel: ChannelFields, arguments: argparse.Namespace) -> list[str]:
         offered, withdrawn = (
             set(options.project_ids(self.app.client_manager, projects, arguments.project_domain))
             for projects in (arguments.project, arguments.withdraw)

@@ -1,4 +1,4 @@
-"""The options that `create` and `set` share, and the API fields that they stand for."""
+"""Define the options that `create` and `set` share, and the API fields that they stand for."""
 
 import argparse
 import re
@@ -9,7 +9,7 @@ from osc_lib.cli import parseractions
 
 from doorstep.common.model.channels import PROTOCOLS
 
-# By field: its placeholder and its help. An empty value clears the field.
+# Each field has its placeholder and its help. An empty value clears the field.
 _VALUES = {
     "description": ("<text>", "Description, which tenants and guests see"),
     "signing_key": ("<file>", "Sign the guest's identity with this file of the hosts' secrets_dir"),
@@ -20,8 +20,8 @@ _VALUES = {
     "health_check_path": ("<path>", "Check backends with a GET of this path"),
     "health_check_port": ("<port>", "Check backends on this port"),
 }
-# By field: its option, and what it does when on.
-_SWITCHES = {
+# Each field has its option, and what that does when it is on.
+_FLAGS = {
     "proxy_protocol": ("proxy-protocol", "send backends a PROXY v2 header"),
     "tls": ("tls", "reach backends over TLS"),
     "shared": ("share", "offer the channel to all projects"),
@@ -55,15 +55,15 @@ def add_shared_options(parser: argparse.ArgumentParser, required: bool) -> None:
     parser.add_argument("--project-domain", metavar="<domain>", help="Domain of the named projects")
     for field, (placeholder, text) in _VALUES.items():
         parser.add_argument("--" + field.replace("_", "-"), metavar=placeholder, help=text)
-    for field, (option, text) in _SWITCHES.items():
+    for field, (option, text) in _FLAGS.items():
         either = parser.add_mutually_exclusive_group()
         for prefix, value, verb in (("--", True, "Do"), ("--no-", False, "Do not")):
             either.add_argument(prefix + option, dest=field, action="store_const", const=value, help=f"{verb} {text}")
 
 
 def plain_fields(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The given fields, apart from the lists and the headers."""
-    given = {field: getattr(arguments, field) for field in ("name", "protocol", "port", *_VALUES, *_SWITCHES)}
+    """Return the given fields, apart from the lists and the headers."""
+    given = {field: getattr(arguments, field) for field in ("name", "protocol", "port", *_VALUES, *_FLAGS)}
     return {
         field: None if value == "" and field in _VALUES else value
         for field, value in given.items()

@@ -1,4 +1,4 @@
-"""What OpenStackClient needs to find the commands. It imports this on every run, so it stays light."""
+"""OpenStackClient finds the commands through this module. It imports it on every run, so it must stay light."""
 
 from typing import Any
 

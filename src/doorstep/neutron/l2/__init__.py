@@ -1,1 +1,1 @@
-"""The L2 extension `doorstep`, for neutron-openvswitch-agent."""
+"""This package is the extension that runs inside neutron-openvswitch-agent."""

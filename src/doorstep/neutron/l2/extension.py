@@ -1,4 +1,4 @@
-"""The L2 extension `doorstep`: it leaves in the local OVSDB what Doorstep's agent needs to know.
+"""The L2 extension `doorstep` leaves in the local OVSDB what Doorstep's agent needs to know.
 
 Neutron's agent catches no exception from an extension and waits for each call. So the calls here only
 mark work as pending, and threads of the extension's own do it. The one wait is in `hold`.
@@ -17,9 +17,10 @@ from neutron_lib.plugins.ml2 import ovs_constants
 from oslo_config import cfg
 
 from doorstep.common.contracts import records
+from doorstep.neutron import releases
 from doorstep.neutron.l2.hold import Hold
+from doorstep.neutron.l2.local_ovsdb import LocalOvsdb
 from doorstep.neutron.l2.publisher import Publisher
-from doorstep.neutron.l2.switch import Switch
 
 LOG = logging.getLogger(__name__)
 
@@ -46,6 +47,9 @@ class DoorstepExtension(l2_extension.L2AgentExtension):
         if driver_type != ovs_constants.EXTENSION_DRIVER_TYPE:
             LOG.error("The doorstep extension works only in the Open vSwitch agent, not in %s", driver_type)
             return
+        if refusal := releases.refusal():
+            LOG.error("The doorstep extension is off: %s", refusal)
+            return
         self._bridge = self._api.request_int_br()
         # Handles on one bridge share their reserved cookies, which the stale-flow clean-up spares.
         self._bridge.set_agent_uuid_stamp(records.STEERING_COOKIE)
@@ -54,7 +58,7 @@ class DoorstepExtension(l2_extension.L2AgentExtension):
         capabilities.register(self._start, constants.AGENT_TYPE_OVS)
 
     def handle_port(self, context: Any, data: dict[str, Any]) -> None:
-        """Nothing to do: the publisher saw the port on the switch, and sees its changes in the cache."""
+        """Do nothing, since the publisher saw the port on the switch, and sees its changes in the cache."""
 
     def delete_port(self, context: Any, data: dict[str, Any]) -> None:
         if self._publisher:
@@ -68,7 +72,7 @@ class DoorstepExtension(l2_extension.L2AgentExtension):
     def _start(self, _resource: str, _event: str, _agent: Any, payload: Any = None) -> None:
         plugin_rpc = self._api.plugin_rpc
         try:
-            publisher = Publisher(Switch(self._bridge), plugin_rpc.remote_resource_cache, self._hold)
+            publisher = Publisher(LocalOvsdb(self._bridge), plugin_rpc.remote_resource_cache, self._hold)
             for resource in (resources.PORT, resources.NETWORK, resources.SUBNET):
                 for event in (events.AFTER_UPDATE, events.AFTER_DELETE):
                     registry.subscribe(publisher.cache_changed, resource, event)

@@ -1,4 +1,4 @@
-"""Working out a port's facts from the objects that Neutron pushes to the OVS agent's cache."""
+"""Work out a port's facts from the objects that Neutron pushes to the OVS agent's cache."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -11,17 +11,17 @@ from neutron_lib import context as neutron_context
 from oslo_config import cfg
 
 from doorstep.common.contracts.records import PortFacts, SubportFacts
-from doorstep.neutron.l2.gateways import Gateways
-from doorstep.neutron.l2.switch import Wiring
+from doorstep.neutron.l2.local_ovsdb import TrunkBridge
+from doorstep.neutron.l2.unused_gateways import UnusedGateways
 
 
 class FactFinder:
-    def __init__(self, cache: Any, gateways: Gateways) -> None:
+    def __init__(self, cache: Any, gateways: UnusedGateways) -> None:
         self._cache = cache
         self._gateways = gateways
-        # By parent port: the local wiring, and the trunk as Neutron gave it for that wiring.
-        self._trunks: dict[str, tuple[Wiring, Any]] = {}
-        self._wirings: Mapping[str, Wiring] = {}
+        # This maps a parent port to its bridge, and to the trunk that Neutron gave while the bridge was like that.
+        self._trunks: dict[str, tuple[TrunkBridge, Any]] = {}
+        self._trunk_bridges: Mapping[str, TrunkBridge] = {}
         self._parents: dict[str, str] = {}
         self._read_before: set[str] = set()
         self._read_now: set[str] = set()
@@ -30,23 +30,25 @@ class FactFinder:
         return resource_id in self._read_now or resource_id in self._read_before
 
     @contextmanager
-    def one_pass(self, wirings: Mapping[str, Wiring]) -> Iterator[None]:
-        self._wirings = wirings
-        self._parents = {port_id: parent_id for parent_id, wiring in wirings.items() for port_id, _ in wiring.subports}
-        self._trunks = {parent_id: known for parent_id, known in self._trunks.items() if parent_id in wirings}
+    def one_pass(self, trunk_bridges: Mapping[str, TrunkBridge]) -> Iterator[None]:
+        self._trunk_bridges = trunk_bridges
+        self._parents = {
+            port_id: parent_id for parent_id, bridge in trunk_bridges.items() for port_id, _ in bridge.subports
+        }
+        self._trunks = {parent_id: known for parent_id, known in self._trunks.items() if parent_id in trunk_bridges}
         self._read_before = self._read_now
         self._read_now = set()
         yield
         self._read_before = set()
 
     def unused_gateways(self, port_id: str) -> tuple[str, ...] | None:
-        """None if they are not known yet."""
+        """Return the unused gateways of the port's subnets, or None if they are not known yet."""
         port = self._get(resources.PORT, port_id)
         network = self._get(resources.NETWORK, port.network_id) if port else None
         return self._gateways.unused(network, port) if network else ()
 
     def facts(self, port_id: str) -> PortFacts | None:
-        """All but the channels and the gateways. None for a port that is no guest of this host."""
+        """Return the port's facts without its channels and gateways, or None if it is no guest of this host."""
         port = self._get(resources.PORT, port_id)
         if port is None or port.device_owner.startswith(constants.DEVICE_OWNER_NETWORK_PREFIX):
             return None
@@ -86,17 +88,17 @@ class FactFinder:
 
     def _trunk(self, port_id: str) -> Any:
         # Subports are wired one at a time. Asking Neutron gives a booting guest the whole list.
-        wiring = self._wirings.get(port_id)
-        if wiring is None:
+        bridge = self._trunk_bridges.get(port_id)
+        if bridge is None:
             return None
-        known_wiring, trunk = self._trunks.get(port_id, (None, None))
-        if wiring != known_wiring:
+        known_bridge, trunk = self._trunks.get(port_id, (None, None))
+        if bridge != known_bridge:
             context = neutron_context.get_admin_context_without_session()
             try:
                 trunk = resources_rpc.ResourcesPullRpcApi().pull(context, resources.TRUNK, port_id)
             except resources_rpc.ResourceNotFound:
                 trunk = None
-            self._trunks[port_id] = wiring, trunk
+            self._trunks[port_id] = bridge, trunk
         return trunk
 
     def _subport(self, subport: Any) -> SubportFacts:
@@ -115,7 +117,7 @@ class FactFinder:
 
 
 def _is_bound_here(port: Any) -> bool:
-    """Also true on a live migration's target, before the switch-over."""
+    """Return whether the port is bound to this host, or is being live-migrated to it."""
     bindings = port.bindings if port else ()
     return any(cfg.CONF.host in (each.host, (each.profile or {}).get("migrating_to")) for each in bindings)
 

@@ -1,4 +1,4 @@
-"""The API's channels, fetched from the service plugin at start, on a notice and after a reconnection.
+"""Fetch the API's channels from the service plugin at start, on a notice and after a reconnection.
 
 The server may have no plugin, which looks the same as a server that is down: nobody answers. Either
 way `latest` stays as it was, and the fetch is repeated ever more rarely.
@@ -17,7 +17,7 @@ from neutron_lib import context as neutron_context
 from neutron_lib import rpc
 
 from doorstep.common.contracts import bus
-from doorstep.neutron.worker import Worker
+from doorstep.neutron.work_queue import WorkQueue
 
 LOG = logging.getLogger(__name__)
 
@@ -31,9 +31,9 @@ _BLIND_FETCH_SECONDS = 300
 
 
 @dataclass(frozen=True, slots=True)
-class Channels:
+class FetchedChannels:
     record: str
-    # For every network that was asked about, the IDs of its open channels.
+    # This maps every network that was asked about to the IDs of its open channels.
     open: Mapping[str, tuple[str, ...]]
 
 
@@ -61,12 +61,12 @@ class _NoticeEndpoint:
 
 class ChannelFeed:
     def __init__(self, changed: Callable[[], None], reconnected: Callable[[], None]) -> None:
-        self.latest: Channels | None = None
+        self.latest: FetchedChannels | None = None
         self._changed = changed
         self._reconnected = reconnected
         self._network_ids: frozenset[str] = frozenset()
         self._has_plugin = False
-        self._fetches: Worker[None] = Worker(
+        self._fetches: WorkQueue[None] = WorkQueue(
             "fetch channels from Neutron's doorstep service plugin (harmless if it has none)",
             lambda _: self._fetch(),
             _LONGEST_PAUSE_WITHOUT_PLUGIN,
@@ -81,7 +81,7 @@ class ChannelFeed:
         self._ask()
 
     def follow(self, network_ids: set[str], has_served: bool) -> None:
-        """`has_served` is whether this host holds channels from an earlier fetch."""
+        """Keep these networks' channels current. `has_served` is whether OVSDB has channels from an earlier fetch."""
         if has_served or self.latest:
             self._has_plugin = True
             self._fetches.longest_pause = _LONGEST_PAUSE
@@ -103,13 +103,13 @@ class ChannelFeed:
         context = neutron_context.get_admin_context_without_session()
         answer = plugin.call(context, "fetch", network_ids=sorted(network_ids))
         opened = {network_id: tuple(answer["open"].get(network_id, ())) for network_id in network_ids}
-        self.latest = Channels(answer["channels"], opened)
+        self.latest = FetchedChannels(answer["channels"], opened)
         if network_ids != self._network_ids:
             self._ask()
         self._changed()
 
     def _watch_connection(self, server: Any) -> None:
-        """Notices are lost with a broker's queues. This looks only at memory, and sends nothing."""
+        """Fetch after each reconnection, since notices are lost with a broker's queues. Watching sends no message."""
         try:
             # oslo.messaging has no public way to learn of a reconnection.
             connection = server.listener._poll_style_listener.conn.connection

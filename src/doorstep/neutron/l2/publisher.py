@@ -1,7 +1,7 @@
-"""The extension's loop: read the switch, work out each port's facts, and write those that differ.
+"""Read the switch, work out each port's facts, and write those that differ. This is the extension's loop.
 
 Every event only asks for another pass. A port whose facts cannot be worked out keeps those that it
-has, and so does all that Neutron has not been heard on since the agent started.
+has. A port also keeps its channels and gateways until Neutron has first answered about them.
 """
 
 import dataclasses
@@ -15,27 +15,27 @@ from doorstep.common.contracts import records
 from doorstep.common.contracts.records import PortFacts
 from doorstep.common.errors import InputError
 from doorstep.neutron.l2.facts import FactFinder
-from doorstep.neutron.l2.feed import ChannelFeed, Channels
-from doorstep.neutron.l2.gateways import Gateways
+from doorstep.neutron.l2.feed import ChannelFeed, FetchedChannels
 from doorstep.neutron.l2.hold import Hold
-from doorstep.neutron.l2.switch import Switch
-from doorstep.neutron.worker import Worker
+from doorstep.neutron.l2.local_ovsdb import LocalOvsdb
+from doorstep.neutron.l2.unused_gateways import UnusedGateways
+from doorstep.neutron.work_queue import WorkQueue
 
 # A pass meets mostly the same records as the one before.
 _REMEMBERED_RECORDS = 2048
 
 
 class Publisher:
-    def __init__(self, switch: Switch, cache: Any, hold: Hold) -> None:
-        self._switch = switch
+    def __init__(self, ovsdb: LocalOvsdb, cache: Any, hold: Hold) -> None:
+        self._ovsdb = ovsdb
         self._hold = hold
-        self._passes: Worker[None] = Worker("write the ports' facts", lambda _: self._publish())
-        self._gateways = Gateways(self.refresh)
+        self._passes: WorkQueue[None] = WorkQueue("write the ports' facts", lambda _: self._publish())
+        self._gateways = UnusedGateways(self.refresh)
         self._finder = FactFinder(cache, self._gateways)
-        self._feed = ChannelFeed(self.refresh, self._gateways.doubt_all)
+        self._feed = ChannelFeed(self.refresh, self._gateways.recheck_all)
 
     def start(self) -> None:
-        self._switch.watch(self.refresh)
+        self._ovsdb.watch(self.refresh)
         self._gateways.start()
         self._feed.start()
         self.refresh()
@@ -50,40 +50,42 @@ class Publisher:
 
     def _publish(self) -> None:
         self._hold.begin_pass()
-        contents = self._switch.read()
+        contents = self._ovsdb.read()
         channels = self._feed.latest
         edits: dict[uuid.UUID, str | None] = {}
         unready: set[str] = set()
         network_ids: set[str] = set()
         failures: list[Exception] = []
         with self._finder.one_pass(contents.trunks):
-            for plug in contents.plugs:
-                stored = _stored_facts(plug.facts)
+            for row in contents.ports:
+                stored = _stored_facts(row.facts)
                 if stored and stored.origin != "neutron":
                     continue
-                facts, is_final = self._facts(plug.port_id, stored, failures)
+                facts, is_final = self._facts(row.port_id, stored, failures)
                 if facts:
                     network_ids.add(facts.network_id)
                     facts = _with_channels(facts, stored, channels)
                     is_final &= channels is None or facts.network_id in channels.open
                 encoded = _encode(facts) if facts else None
-                if encoded != plug.facts:
-                    edits[plug.row] = encoded
-                if not is_final or (encoded and plug.receipt != records.acknowledgement(encoded)):
-                    unready.add(plug.port_id)
+                if encoded != row.facts:
+                    edits[row.key] = encoded
+                if not is_final or (encoded and row.acknowledgement != records.acknowledgement(encoded)):
+                    unready.add(row.port_id)
         self._feed.follow(network_ids, has_served=contents.channels is not None)
         self._gateways.keep_only(network_ids)
         definitions = channels.record if channels and channels.record != contents.channels else None
         if edits or definitions:
-            self._switch.write(edits, definitions)
-        self._hold.end_pass(unready, {plug.receipt for plug in contents.plugs if plug.receipt})
+            self._ovsdb.write(edits, definitions)
+        without_device = {row.port_id for row in contents.ports if not row.has_device}
+        acknowledgements = {row.acknowledgement for row in contents.ports if row.acknowledgement}
+        self._hold.end_pass(unready, without_device, acknowledgements)
         if failures:
             raise failures[0]
 
     def _facts(
         self, port_id: str, stored: PortFacts | None, failures: list[Exception]
     ) -> tuple[PortFacts | None, bool]:
-        """The port's facts apart from its channels, and whether all of them are known."""
+        """Return the port's facts without its channels, and whether all of them are known."""
         # Where Neutron has not answered for one port, waiting again for each other only delays the write.
         if failures and isinstance(failures[-1], oslo_messaging.MessagingTimeout):
             return stored, False
@@ -111,7 +113,7 @@ def _stored_facts(encoded: str | None) -> PortFacts | None:
         return None
 
 
-def _with_channels(facts: PortFacts, stored: PortFacts | None, channels: Channels | None) -> PortFacts:
+def _with_channels(facts: PortFacts, stored: PortFacts | None, channels: FetchedChannels | None) -> PortFacts:
     if channels and facts.network_id in channels.open:
         return dataclasses.replace(facts, channels=channels.open[facts.network_id])
     if stored and stored.network_id == facts.network_id:

@@ -1,1 +1,1 @@
-"""Alembic migrations, run by `neutron-db-manage --subproject doorstep`."""
+"""`neutron-db-manage --subproject doorstep` runs these Alembic migrations."""

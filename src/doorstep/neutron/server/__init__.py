@@ -1,1 +1,1 @@
-"""The service plugin: channels as a Neutron API, delivered to the hypervisors."""
+"""This package is the service plugin that runs inside Neutron's server."""

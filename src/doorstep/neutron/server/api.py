@@ -1,4 +1,4 @@
-"""The API's definition, under the names that Neutron looks for."""
+"""Define the API, under the names that Neutron looks for."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ RESOURCE_NAME = "external_service_channel"
 COLLECTION_NAME = "external_service_channels"
 NETWORK_ATTRIBUTE = COLLECTION_NAME
 
-# Keys of the channels file that only admins see, each with the value that means "not set".
+# Only admins see these keys of the channels file. Each has the value that means "not set".
 # The channel model validates them, so they have no validators here.
 PRIVATE_SETTINGS: dict[str, object] = {
     "backends": None,

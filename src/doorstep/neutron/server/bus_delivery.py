@@ -1,4 +1,4 @@
-"""Delivery on ML2/OVS: tell the hosts that something changed, and answer when they ask for it."""
+"""Deliver channels on ML2/OVS: tell the hosts that something changed, and answer when they ask for it."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -9,10 +9,10 @@ from neutron_lib import rpc
 from neutron_lib.db import api as db_api
 
 from doorstep.common.contracts import bus
-from doorstep.neutron.server import channels, openings
-from doorstep.neutron.worker import Worker
+from doorstep.neutron.server import channel_store, openings
+from doorstep.neutron.work_queue import WorkQueue
 
-# A method of the hosts, and the network that it is about, if any.
+# A notice is a method of the hosts, and the network that it is about, if any.
 _Notice = tuple[str, str]
 
 
@@ -23,14 +23,14 @@ class _FetchEndpoint:
     def fetch(self, context: Any, network_ids: list[str]) -> dict[str, object]:
         with db_api.CONTEXT_READER.using(context):
             return {
-                "channels": channels.published(context),
+                "channels": channel_store.published(context),
                 "open": openings.by_network(context, network_ids),
             }
 
 
 class BusDelivery:
     def __init__(self) -> None:
-        self._notices: Worker[_Notice] = Worker("tell the hosts of changed channels", self._send)
+        self._notices: WorkQueue[_Notice] = WorkQueue("tell the hosts of changed channels", self._send)
 
     def listen(self) -> list[Any]:
         connection = rpc.Connection()

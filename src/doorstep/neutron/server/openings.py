@@ -1,7 +1,7 @@
-"""Which channels are open on which networks. Every function runs inside its caller's transaction.
+"""Record which channels are open on which networks. Every function runs inside its caller's transaction.
 
-A channel is open only on networks of projects that it is offered to. Opening takes a shared lock on
-the channel, and changing the channel an exclusive one, so a withdrawal cannot miss an opening.
+An offer lets a project open a channel, and an opening says that it is open on one of that project's networks.
+Opening a channel takes a shared lock on it, and changing it an exclusive one, so a withdrawal misses no opening.
 """
 
 from collections.abc import Collection, Mapping
@@ -11,13 +11,13 @@ import sqlalchemy as sa
 from neutron.db.models_v2 import Network
 
 from doorstep.neutron.server import api, refusals
-from doorstep.neutron.server.tables import Channel, Offer, Opening
+from doorstep.neutron.server.tables import ChannelRow, OfferRow, OpeningRow
 
 
 def offered_to(project: Any) -> Any:
-    """A condition on Channel. `project` is an ID, or a column that holds one."""
-    named = sa.exists().where(Offer.channel_id == Channel.id, Offer.target_project == project)
-    return sa.or_(Channel.shared == sa.true(), named.correlate_except(Offer))
+    """Return the SQL condition that a channel is offered to `project`, which is an ID or a column of IDs."""
+    named = sa.exists().where(OfferRow.channel_id == ChannelRow.id, OfferRow.target_project == project)
+    return sa.or_(ChannelRow.shared == sa.true(), named.correlate_except(OfferRow))
 
 
 def of_network(network: Network) -> list[str]:
@@ -25,11 +25,11 @@ def of_network(network: Network) -> list[str]:
 
 
 def by_network(context: Any, network_ids: Collection[str] | None) -> dict[str, list[str]]:
-    """What hosts are told, for these networks or for all. Those with nothing open are left out."""
+    """Return the IDs of the channels open on these networks, or on all. Leave out networks that have none."""
     # Offers are checked again because a Galera cluster's locks do not reach across its nodes.
-    query = _with_owners(context).filter(offered_to(Network.project_id)).order_by(Opening.channel_id)
+    query = _with_owners(context).filter(offered_to(Network.project_id)).order_by(OpeningRow.channel_id)
     if network_ids is not None:
-        query = query.filter(Opening.network_id.in_(network_ids))
+        query = query.filter(OpeningRow.network_id.in_(network_ids))
     opened: dict[str, list[str]] = {}
     for network_id, channel_id in query:
         opened.setdefault(network_id, []).append(channel_id)
@@ -39,7 +39,7 @@ def by_network(context: Any, network_ids: Collection[str] | None) -> dict[str, l
 def open_defaults(context: Any, network: Network) -> None:
     # Neutron's internal networks, such as those of HA routers, have no project and no guests.
     if network.project_id:
-        defaults = context.session.query(Channel.id).filter(Channel.is_default == sa.true())
+        defaults = context.session.query(ChannelRow.id).filter(ChannelRow.is_default == sa.true())
         offered = _lock_offered(context, [row.id for row in defaults], network.project_id)
         _store(context, network, offered)
 
@@ -48,7 +48,7 @@ def replace(context: Any, network: Network, channel_ids: Collection[str]) -> Non
     wanted = {channel_id.lower() for channel_id in channel_ids}
     for channel_id in sorted(wanted - _lock_offered(context, wanted, network.project_id)):
         # A tenant cannot tell a channel that is not offered to it from one that does not exist.
-        channel = context.session.get(Channel, channel_id) if context.is_admin else None
+        channel = context.session.get(ChannelRow, channel_id) if context.is_admin else None
         if channel is None:
             raise refusals.ChannelNotFound(id=channel_id)
         raise refusals.ChannelNotOffered(name=channel.name, project_id=network.project_id)
@@ -56,38 +56,38 @@ def replace(context: Any, network: Network, channel_ids: Collection[str]) -> Non
 
 
 def close_where_not_offered(context: Any, channel_id: str) -> set[str]:
-    """Returns the networks on which it closed the channel."""
-    query = _with_owners(context).filter(Channel.id == channel_id, ~offered_to(Network.project_id))
+    """Close the channel where it is no longer offered, and return those networks."""
+    query = _with_owners(context).filter(ChannelRow.id == channel_id, ~offered_to(Network.project_id))
     network_ids = {row.network_id for row in query}
-    # One statement, however many networks: their revision numbers stay as they are.
-    closed = Opening.channel_id == channel_id, Opening.network_id.in_(network_ids)
-    context.session.execute(sa.delete(Opening.__table__).where(*closed))
+    # One statement covers all the networks, so their revision numbers stay as they are.
+    closed = OpeningRow.channel_id == channel_id, OpeningRow.network_id.in_(network_ids)
+    context.session.execute(sa.delete(OpeningRow.__table__).where(*closed))
     return network_ids
 
 
 def filter_networks(query: Any, filters: Mapping[str, Any]) -> Any:
-    """Serves GET /networks?external_service_channels=ID."""
+    """Serve GET /networks?external_service_channels=ID."""
     if channel_ids := filters.get(api.NETWORK_ATTRIBUTE):
-        return query.filter(Network.doorstep_openings.any(Opening.channel_id.in_(channel_ids)))
+        return query.filter(Network.doorstep_openings.any(OpeningRow.channel_id.in_(channel_ids)))
     return query
 
 
 def _with_owners(context: Any) -> Any:
     return (
-        context.session.query(Opening.network_id, Opening.channel_id)
-        .join(Network, Network.id == Opening.network_id)
-        .join(Channel, Channel.id == Opening.channel_id)
+        context.session.query(OpeningRow.network_id, OpeningRow.channel_id)
+        .join(Network, Network.id == OpeningRow.network_id)
+        .join(ChannelRow, ChannelRow.id == OpeningRow.channel_id)
     )
 
 
 def _lock_offered(context: Any, channel_ids: Collection[str], project_id: str) -> set[str]:
-    """Those of the channels that are offered to the project now, not when the transaction began."""
+    """Lock the channels, and return those that are offered to the project now, not when the transaction began."""
     if not channel_ids:
         return set()
-    channels = context.session.query(Channel.id, Channel.shared).filter(Channel.id.in_(channel_ids))
+    channels = context.session.query(ChannelRow.id, ChannelRow.shared).filter(ChannelRow.id.in_(channel_ids))
     shared = {row.id for row in channels.with_for_update(read=True) if row.shared}
-    offers = context.session.query(Offer.channel_id).filter(
-        Offer.channel_id.in_(channel_ids), Offer.target_project == project_id
+    offers = context.session.query(OfferRow.channel_id).filter(
+        OfferRow.channel_id.in_(channel_ids), OfferRow.target_project == project_id
     )
     return shared | {row.channel_id for row in offers.with_for_update(read=True)}
 
@@ -98,6 +98,6 @@ def _store(context: Any, network: Network, channel_ids: set[str]) -> None:
         # Deleted before it is unlinked: that is how Neutron finds the network whose revision to raise.
         context.session.delete(present[channel_id])
     for channel_id in channel_ids - present.keys():
-        context.session.add(Opening(network_id=network.id, channel_id=channel_id))
+        context.session.add(OpeningRow(network_id=network.id, channel_id=channel_id))
     context.session.flush()
     context.session.expire(network, ["doorstep_openings"])

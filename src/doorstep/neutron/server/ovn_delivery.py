@@ -1,4 +1,4 @@
-"""Delivery on ML2/OVN: keep Doorstep's keys in the Northbound database equal to Neutron's tables.
+"""Deliver channels on ML2/OVN: keep Doorstep's keys in the Northbound database equal to Neutron's tables.
 
 Three things ask for a comparison: an API request, a Northbound row that appears or whose keys
 change (a database sync, a re-created port), and the maintenance worker's periodic pass. Workers
@@ -22,8 +22,8 @@ from neutron_lib.db import api as db_api
 
 from doorstep.common.contracts import records
 from doorstep.neutron import ovsdb
-from doorstep.neutron.server import channels, openings
-from doorstep.neutron.worker import Worker
+from doorstep.neutron.server import channel_store, openings
+from doorstep.neutron.work_queue import WorkQueue
 
 _REPAIR_SECONDS = 300
 _LOCK_CHECK_SECONDS = 2
@@ -34,7 +34,7 @@ _PORTS = "Logical_Switch_Port"
 
 
 class _Task(NamedTuple):
-    # "watch", "everything", "channels", "network" or "port".
+    # This is "watch", "everything", "channels", "network" or "port".
     kind: str
     id: str = ""
     # After an API change, write even what looks right: this worker's copy of the row may be behind.
@@ -43,18 +43,18 @@ class _Task(NamedTuple):
 
 @dataclass(frozen=True)
 class _Wanted:
-    # None when the definitions are not in question.
+    # This is None when the definitions are not in question.
     channels: str | None
-    # By port ID, Doorstep's keys on that port.
+    # This maps a port's ID to Doorstep's keys on that port.
     ports: dict[str, dict[str, str]]
-    # Whether ports that are not listed must have no keys.
+    # If this is true, ports that are not listed must have no keys.
     is_complete: bool
 
 
 class OvnDelivery:
     def __init__(self, driver: Any) -> None:
         self._driver = driver
-        self._tasks: Worker[_Task] = Worker("publish channels and trunk IDs to OVN", self._publish)
+        self._tasks: WorkQueue[_Task] = WorkQueue("publish channels and trunk IDs to OVN", self._publish)
 
     def process_started(self, worker: object) -> None:
         self._tasks.add(_Task("watch"), _Task("channels"))
@@ -129,13 +129,13 @@ def _read(tasks: Collection[_Task]) -> _Wanted:
                 ports[port_id][records.OPEN_KEY] = records.encode_open(opened[network_id])
         for port_id, trunk_id in trunks:
             ports.setdefault(port_id, {})[records.TRUNK_KEY] = trunk_id
-        definitions = channels.published(context) if is_complete or "channels" in kinds else None
+        definitions = channel_store.published(context) if is_complete or "channels" in kinds else None
     return _Wanted(definitions, ports, is_complete)
 
 
 @dataclass(frozen=True)
 class _Write:
-    """One Northbound transaction. Its result is whether it wrote anything."""
+    """This is one Northbound transaction. Calling it returns whether it wrote anything."""
 
     northbound: Any
     wanted: _Wanted

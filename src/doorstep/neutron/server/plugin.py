@@ -1,4 +1,4 @@
-"""The service plugin `doorstep`: API requests in, transactions and deliveries out."""
+"""The service plugin `doorstep` turns each API request into a transaction, and then has the change delivered."""
 
 from collections.abc import Iterable
 from typing import Any, Protocol
@@ -13,13 +13,14 @@ from neutron_lib.db import utils as db_utils
 from neutron_lib.plugins import directory
 from neutron_lib.services import base
 
-from doorstep.neutron.server import api, channels, extensions, openings
+from doorstep.neutron import releases
+from doorstep.neutron.server import api, channel_store, extensions, openings
 from doorstep.neutron.server.bus_delivery import BusDelivery
 from doorstep.neutron.server.ovn_delivery import OvnDelivery
 
 
 class Delivery(Protocol):
-    """Told of changes after their commit. It returns at once, and never fails the request."""
+    """A delivery is told of changes after their commit. It returns at once, and never fails the request."""
 
     def process_started(self, worker: object) -> None: ...
 
@@ -39,6 +40,9 @@ class ChannelsPlugin(base.ServicePluginBase):
     __filter_validation_support = True
 
     def __init__(self) -> None:
+        if refusal := releases.refusal():
+            # Neutron would bury any other exception under tracebacks, and stop all the same.
+            raise SystemExit(f"The doorstep service plugin cannot load: {refusal}")
         super().__init__()
         neutron_extensions.append_api_extensions_path(list(extensions.__path__))
         model_query.register_hook(Network, api.ALIAS, None, None, result_filters=openings.filter_networks)
@@ -60,16 +64,16 @@ class ChannelsPlugin(base.ServicePluginBase):
     @db_api.retry_if_session_inactive()
     def create_external_service_channel(self, context: Any, external_service_channel: Any) -> Any:
         with db_api.CONTEXT_WRITER.using(context):
-            created = channels.describe(channels.create(context, external_service_channel[api.RESOURCE_NAME]))
+            created = channel_store.describe(channel_store.create(context, external_service_channel[api.RESOURCE_NAME]))
         self._announce_channels()
         return created
 
     @db_api.retry_if_session_inactive()
     def update_external_service_channel(self, context: Any, id: str, external_service_channel: Any) -> Any:
         with db_api.CONTEXT_WRITER.using(context):
-            row = channels.find(context, id, lock=True)
-            closed_on = channels.update(context, row, external_service_channel[api.RESOURCE_NAME])
-            updated = channels.describe(row)
+            row = channel_store.find(context, id, lock=True)
+            closed_on = channel_store.update(context, row, external_service_channel[api.RESOURCE_NAME])
+            updated = channel_store.describe(row)
         self._announce_channels()
         self._announce_networks(closed_on)
         return updated
@@ -77,13 +81,13 @@ class ChannelsPlugin(base.ServicePluginBase):
     @db_api.retry_if_session_inactive()
     def delete_external_service_channel(self, context: Any, id: str) -> None:
         with db_api.CONTEXT_WRITER.using(context):
-            channels.delete(context, channels.find(context, id, lock=True))
+            channel_store.delete(context, channel_store.find(context, id, lock=True))
         self._announce_channels()
 
     @db_api.retry_if_session_inactive()
     def get_external_service_channel(self, context: Any, id: str, fields: Any = None) -> Any:
         with db_api.CONTEXT_READER.using(context):
-            return db_utils.resource_fields(channels.describe(channels.find(context, id)), fields)
+            return db_utils.resource_fields(channel_store.describe(channel_store.find(context, id)), fields)
 
     @db_api.retry_if_session_inactive()
     def get_external_service_channels(
@@ -97,8 +101,8 @@ class ChannelsPlugin(base.ServicePluginBase):
         page_reverse: bool = False,
     ) -> list[Any]:
         with db_api.CONTEXT_READER.using(context):
-            rows = channels.search(context, filters or {}, sorts, limit, marker, page_reverse)
-            return [db_utils.resource_fields(channels.describe(row), fields) for row in rows]
+            rows = channel_store.search(context, filters or {}, sorts, limit, marker, page_reverse)
+            return [db_utils.resource_fields(channel_store.describe(row), fields) for row in rows]
 
     @staticmethod
     @resource_extend.extends(["networks"])

@@ -1,4 +1,4 @@
-"""Default policy. Which channels a tenant sees is decided by the offers, not by a rule."""
+"""Define the default policy. The offers, and no rule, decide which channels a tenant sees."""
 
 from typing import Any
 

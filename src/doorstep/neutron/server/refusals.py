@@ -1,4 +1,4 @@
-"""Why the API refuses a request. Each base class decides the status code."""
+"""These exceptions say why the API refuses a request. Each base class decides the status code."""
 
 from neutron_lib import exceptions
 

@@ -1,4 +1,4 @@
-"""The API's tables. A change here needs a migration."""
+"""Define the API's tables. A change here needs a migration."""
 
 import sqlalchemy as sa
 from neutron.db import models_v2
@@ -7,8 +7,8 @@ from sqlalchemy import orm
 from sqlalchemy.dialects import mysql
 
 
-class Offer(model_base.BASEV2):
-    """A project may open a channel on its networks."""
+class OfferRow(model_base.BASEV2):
+    """A row says that a project may open a channel on its networks."""
 
     __tablename__ = "doorstep_offers"
 
@@ -16,7 +16,7 @@ class Offer(model_base.BASEV2):
     target_project = sa.Column(sa.String(255), primary_key=True)
 
 
-class Channel(model_base.BASEV2, model_base.HasId, model_base.HasProjectNoIndex):
+class ChannelRow(model_base.BASEV2, model_base.HasId, model_base.HasProjectNoIndex):
     __tablename__ = "doorstep_channels"
     __table_args__ = (
         sa.UniqueConstraint("name", name="uniq_doorstep_channels0name"),
@@ -28,15 +28,15 @@ class Channel(model_base.BASEV2, model_base.HasId, model_base.HasProjectNoIndex)
     protocol = sa.Column(sa.String(8), nullable=False)
     transport = sa.Column(sa.String(8), nullable=False)
     port = sa.Column(sa.Integer, nullable=False)
-    # The other keys of the channel model, as a versioned record: a new key needs no migration.
+    # The channel model's other keys are a versioned record, so a new key needs no migration.
     settings = sa.Column(sa.Text().with_variant(mysql.MEDIUMTEXT(), "mysql"), nullable=False)
     shared = sa.Column(sa.Boolean, nullable=False)
     is_default = sa.Column(sa.Boolean, nullable=False)
-    offers = orm.relationship(Offer, lazy="selectin", cascade="all, delete-orphan")
+    offers = orm.relationship(OfferRow, lazy="selectin", cascade="all, delete-orphan")
 
 
-class Opening(model_base.BASEV2):
-    """A channel is open on a network."""
+class OpeningRow(model_base.BASEV2):
+    """A row says that a channel is open on a network."""
 
     __tablename__ = "doorstep_openings"
 

@@ -1,4 +1,4 @@
-"""The root that the expand and contract branches grow from."""
+"""The expand and contract branches grow from this empty revision."""
 
 revision = "doorstep_start"
 down_revision = None

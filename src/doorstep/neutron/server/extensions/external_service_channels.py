@@ -1,4 +1,4 @@
-"""Adds /v2.0/external-service-channels, and the network attribute, to Neutron's API."""
+"""Add /v2.0/external-service-channels, and the network attribute, to Neutron's API."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The local OVSDB, read and written over the OVS agent's own connection."""
+"""Read and write the local OVSDB over the OVS agent's own connection."""
 
 import uuid
 from collections.abc import Callable, Mapping
@@ -14,32 +14,34 @@ _SUBPORT_ON_TRUNK_BRIDGE = "spt-"
 
 
 @dataclass(frozen=True, slots=True)
-class Plug:
-    """A port of the integration bridge that names a Neutron port."""
+class PortRow:
+    """This is a port of the integration bridge that names a Neutron port."""
 
-    row: uuid.UUID
+    key: uuid.UUID
     port_id: str
     facts: str | None
-    receipt: str | None
+    acknowledgement: str | None
+    # This is false until the tap or other device exists and Open vSwitch has opened it.
+    has_device: bool
 
 
 @dataclass(frozen=True, slots=True)
-class Wiring:
-    """A trunk's bridge, and the ID and VLAN of each subport on it."""
+class TrunkBridge:
+    """This is a trunk's own bridge, with the ID and VLAN of each subport on it."""
 
-    bridge: uuid.UUID
+    key: uuid.UUID
     subports: frozenset[tuple[str, tuple[int, ...]]]
 
 
 @dataclass(frozen=True, slots=True)
 class Contents:
-    plugs: list[Plug]
-    # By the ID of the trunk's parent port.
-    trunks: dict[str, Wiring]
+    ports: list[PortRow]
+    # The keys are the IDs of the trunks' parent ports.
+    trunks: dict[str, TrunkBridge]
     channels: str | None
 
 
-class Switch:
+class LocalOvsdb:
     def __init__(self, integration_bridge: Any) -> None:
         self._name = integration_bridge.br_name
         self._api = integration_bridge.ovsdb
@@ -78,22 +80,27 @@ class Switch:
         return list(self._api.tables[table].rows.values())
 
     def _contents(self) -> Contents:
-        plugs, trunks = [], {}
+        rows: list[PortRow] = []
+        trunks = {}
         for bridge in self._rows("Bridge"):
             ports = [(port, port_id) for port in bridge.ports if (port_id := _neutron_id(port))]
             if bridge.name == self._name:
-                for port, port_id in ports:
-                    ids = port.external_ids
-                    plugs.append(Plug(port.uuid, port_id, ids.get(records.FACTS_KEY), ids.get(records.READY_KEY)))
+                rows = [_port_row(port, port_id) for port, port_id in ports]
                 continue
             subports = frozenset(
                 (port_id, tuple(port.tag)) for port, port_id in ports if port.name.startswith(_SUBPORT_ON_TRUNK_BRIDGE)
             )
             for port, port_id in ports:
                 if port.name.startswith(_PARENT_ON_TRUNK_BRIDGE):
-                    trunks[port_id] = Wiring(bridge.uuid, subports)
+                    trunks[port_id] = TrunkBridge(bridge.uuid, subports)
         channels = [root.external_ids.get(records.CHANNELS_KEY) for root in self._rows("Open_vSwitch")]
-        return Contents(plugs, trunks, channels[0] if channels else None)
+        return Contents(rows, trunks, channels[0] if channels else None)
+
+
+def _port_row(port: Any, port_id: str) -> PortRow:
+    ids = port.external_ids
+    has_device = any(number > 0 for number in port.interfaces[0].ofport)
+    return PortRow(port.uuid, port_id, ids.get(records.FACTS_KEY), ids.get(records.READY_KEY), has_device)
 
 
 def _neutron_id(port: Any) -> str | None:

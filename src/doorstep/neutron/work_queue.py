@@ -1,4 +1,4 @@
-"""A background thread that does pending work, so that Neutron's own threads never wait for it."""
+"""Do pending work on a background thread, so that Neutron's own threads never wait for it."""
 
 import logging
 import random
@@ -12,8 +12,8 @@ Item = TypeVar("Item", bound=Hashable)
 _FIRST_RETRY_SECONDS = 0.5
 
 
-class Worker(Generic[Item]):
-    """Calls `work` with all items added since its last success.
+class WorkQueue(Generic[Item]):
+    """The queue calls `work` with all the items that were added since its last success.
 
     After a failure it tries again when more is added, or after a pause that grows to `longest_pause`.
     """
@@ -31,7 +31,7 @@ class Worker(Generic[Item]):
         with self._lock:
             self._pending.update(items)
             self._added.set()
-            # Started on demand, because a thread does not survive the fork of a Neutron worker.
+            # The thread starts on demand, because a thread does not survive the fork of a Neutron worker.
             if self._thread is None or not self._thread.is_alive():
                 self._thread = threading.Thread(target=self._run, name="doorstep", daemon=True)
                 self._thread.start()

@@ -1,4 +1,4 @@
-"""Channels in Neutron's database. Every function runs inside its caller's transaction."""
+"""Keep channels in Neutron's database. Every function runs inside its caller's transaction."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,11 +11,11 @@ from oslo_utils import uuidutils
 from doorstep.common.contracts import records
 from doorstep.common.model.channels import EVERYONE, MAX_CHANNELS, ChannelError, parse_channel
 from doorstep.neutron.server import api, openings, refusals
-from doorstep.neutron.server.tables import Channel, Offer, Opening
+from doorstep.neutron.server.tables import ChannelRow, OfferRow, OpeningRow
 
 
-def describe(row: Channel) -> dict[str, Any]:
-    """The channel as the API shows it to an admin."""
+def describe(row: ChannelRow) -> dict[str, Any]:
+    """Return the channel as the API shows it to an admin."""
     return {
         "id": row.id,
         "project_id": row.project_id,
@@ -29,14 +29,16 @@ def describe(row: Channel) -> dict[str, Any]:
 
 
 def published(context: Any) -> str:
-    """All definitions, as the record that hosts read."""
-    rows = context.session.query(Channel.id, Channel.name, Channel.protocol, Channel.port, Channel.settings)
+    """Return all definitions, as the record that hosts read."""
+    rows = context.session.query(
+        ChannelRow.id, ChannelRow.name, ChannelRow.protocol, ChannelRow.port, ChannelRow.settings
+    )
     return records.encode_channels({row.id: _definition(row) for row in rows})
 
 
-def find(context: Any, channel_id: str, lock: bool = False) -> Channel:
-    query = context.session.query(Channel).filter(Channel.id == channel_id, _visible(context))
-    row: Channel | None = (query.with_for_update() if lock else query).one_or_none()
+def find(context: Any, channel_id: str, lock: bool = False) -> ChannelRow:
+    query = context.session.query(ChannelRow).filter(ChannelRow.id == channel_id, _visible(context))
+    row: ChannelRow | None = (query.with_for_update() if lock else query).one_or_none()
     if row is None:
         raise refusals.ChannelNotFound(id=channel_id)
     return row
@@ -44,14 +46,14 @@ def find(context: Any, channel_id: str, lock: bool = False) -> Channel:
 
 def search(
     context: Any, filters: Mapping[str, Any], sorts: Any, limit: int | None, marker: str | None, reverse: bool
-) -> list[Channel]:
+) -> list[ChannelRow]:
     # Neutron's own scoping knows owners but not offers, so it is given the visible IDs instead.
-    visible = context.session.query(Channel.id).filter(_visible(context))
+    visible = context.session.query(ChannelRow.id).filter(_visible(context))
     if "id" in filters:
-        visible = visible.filter(Channel.id.in_(filters["id"]))
+        visible = visible.filter(ChannelRow.id.in_(filters["id"]))
     query = model_query.get_collection_query(
         context.elevated(),
-        Channel,
+        ChannelRow,
         filters={**filters, "id": [row.id for row in visible]},
         sorts=sorts,
         limit=limit,
@@ -61,22 +63,22 @@ def search(
     return list(query)[:: -1 if limit and reverse else 1]
 
 
-def create(context: Any, fields: Mapping[str, Any]) -> Channel:
-    if context.session.query(Channel.id).count() >= MAX_CHANNELS:
+def create(context: Any, fields: Mapping[str, Any]) -> ChannelRow:
+    if context.session.query(ChannelRow.id).count() >= MAX_CHANNELS:
         raise refusals.TooManyChannels(limit=MAX_CHANNELS)
-    row = Channel(id=uuidutils.generate_uuid(), project_id=fields["project_id"])
+    row = ChannelRow(id=uuidutils.generate_uuid(), project_id=fields["project_id"])
     _save(context, row, fields)
     return row
 
 
-def update(context: Any, row: Channel, changes: Mapping[str, Any]) -> set[str]:
-    """Returns the networks on which the change closed the channel."""
+def update(context: Any, row: ChannelRow, changes: Mapping[str, Any]) -> set[str]:
+    """Apply the changes, and return the networks on which they closed the channel."""
     _save(context, row, {**describe(row), **changes})
     return openings.close_where_not_offered(context, row.id)
 
 
-def delete(context: Any, row: Channel) -> None:
-    if count := context.session.query(Opening).filter(Opening.channel_id == row.id).count():
+def delete(context: Any, row: ChannelRow) -> None:
+    if count := context.session.query(OpeningRow).filter(OpeningRow.channel_id == row.id).count():
         raise refusals.ChannelInUse(name=row.name, count=count)
     context.session.delete(row)
 
@@ -91,7 +93,7 @@ def _definition(row: Any) -> dict[str, Any]:
     return {"name": row.name, "protocol": row.protocol, "port": row.port, **settings}
 
 
-def _save(context: Any, row: Channel, fields: Mapping[str, Any]) -> None:
+def _save(context: Any, row: ChannelRow, fields: Mapping[str, Any]) -> None:
     if isinstance(fields["projects"], list) and EVERYONE in map(str.strip, map(str, fields["projects"])):
         raise refusals.InvalidChannel(key="projects", cause="set shared to offer a channel to all projects")
     keys = {key: fields[key] for key in ("protocol", "port", "projects", *api.SETTINGS)}
@@ -100,7 +102,7 @@ def _save(context: Any, row: Channel, fields: Mapping[str, Any]) -> None:
     except ChannelError as error:
         raise refusals.InvalidChannel(key=error.key, cause=error.cause) from None
 
-    others = context.session.query(Channel).filter(Channel.id != row.id)
+    others = context.session.query(ChannelRow).filter(ChannelRow.id != row.id)
     if other := others.filter_by(name=channel.name).first():
         raise refusals.ChannelNameTaken(id=other.id, name=other.name)
     if other := others.filter_by(transport=channel.transport, port=channel.port).first():
@@ -118,7 +120,7 @@ def _save(context: Any, row: Channel, fields: Mapping[str, Any]) -> None:
     # The database compares IDs without regard to case.
     kept = {offer.target_project.lower(): offer for offer in row.offers}
     wanted = {project.lower(): project for project in channel.projects}
-    row.offers = [kept.get(folded) or Offer(target_project=project) for folded, project in wanted.items()]
+    row.offers = [kept.get(folded) or OfferRow(target_project=project) for folded, project in wanted.items()]
     context.session.add(row)
     try:
         context.session.flush()
