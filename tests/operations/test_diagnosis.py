@@ -167,18 +167,27 @@ def test_a_blocking_security_group_is_named(site):
     step = last_step(site, port.id)
     assert step["name"] == "security group"
     assert "sg-web" in step["finding"]
+    assert "inport == @neutron_pg_drop && ip" in step["finding"]
     assert "egress rule" in step["remedy"]
     assert port.guest.answer_or_none() is None
 
     egress = "neutron_pg_drop", "from-lport", 1002, "inport == @neutron_pg_drop && ip4"
     nbctl("--wait=hv", "acl-add", *egress, "allow-stateless")
-    assert "ingress rule" in last_step(site, port.id)["remedy"]
+    step = last_step(site, port.id)
+    assert "ingress rule" in step["remedy"]
+    assert "outport == @neutron_pg_drop && ip" in step["finding"]
     assert port.guest.answer_or_none() is None
 
     nbctl("acl-del", *egress)
     nbctl("--wait=hv", "acl-add", *egress, "allow-related")
     assert broken(site, port.id) is None
     port.guest.wait_served()
+
+    match = f'inport == "{port.id}" && tcp.dst == 80'
+    for options, verdict in (([], "reject"), (["--apply-after-lb"], "drop")):
+        nbctl("--wait=hv", *options, "acl-add", "neutron_pg_drop", "from-lport", 1003, match, verdict)
+        assert match in last_step(site, port.id)["finding"]
+        nbctl("acl-del", "neutron_pg_drop", "from-lport", 1003, match)
     site.cloud.destroy(port)
 
 

@@ -12,6 +12,8 @@ from doorstep.common.ovsdb import database, southbound
 
 _FIRST_INGRESS_TABLE = 8
 _SECONDS = 10.0
+# An ACL takes up to three stages: eval, sample and action.
+_LAST_RULES = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,28 +33,40 @@ class Drop:
 
 
 def explain(settings: Settings, switch: Switch, port_id: str, journey: Journey) -> Drop:
-    rule = next((each for each in reversed(journey.rules) if each.cookie), None)
-    if rule is None:
-        return Drop()
-    binding = _select("Port_Binding", ["external_ids"], logical_port=port_id)
-    columns = ["_uuid", "external_ids", "match"]
-    # Where the egress tables begin depends on OVN's version.
-    ingress = {"pipeline": "ingress", "table_id": min(max(rule.table - _FIRST_INGRESS_TABLE, 0), 32)}
-    flows = [_select("Logical_Flow", columns, priority=rule.priority, **at) for at in (ingress, {"pipeline": "egress"})]
+    rules = [each for each in journey.rules if each.cookie][-_LAST_RULES:]
+    queries = [_select("Port_Binding", ["external_ids"], logical_port=port_id)]
+    queries += [query for rule in rules for query in _select_flows(rule)]
     try:
         with southbound.visit(settings.southbound, switch, _SECONDS) as (_, connection):
-            ports, *candidates = (result["rows"] for result in connection.transact([binding, *flows], _SECONDS))
+            ports, *candidates = (result["rows"] for result in connection.transact(queries, _SECONDS))
     except DoorstepError:
         return Drop()
-    flow = next((row for rows in candidates for row in rows if _is_source_of(row, rule)), None)
-    if flow is None:
+    by_cookie = {int(row["_uuid"][1][:8], 16): row for rows in candidates for row in rows}
+    if not rules or rules[-1].cookie not in by_cookie:
         return Drop()
+    flow = _deciding_flow([by_cookie[rule.cookie] for rule in rules if rule.cookie in by_cookie])
     groups = _ids(ports[0]).get("neutron:security_group_ids", "") if ports else ""
-    return Drop(_ids(flow).get("stage-name", ""), flow["match"], tuple(groups.split()))
+    return Drop(_stage(flow), flow["match"], tuple(groups.split()))
 
 
-def _is_source_of(row: Mapping[str, Any], rule: Rule) -> bool:
-    return int(row["_uuid"][1][:8], 16) == rule.cookie
+def _select_flows(rule: Rule) -> list[database.Operation]:
+    # Where the egress tables begin depends on OVN's version.
+    ingress = {"pipeline": "ingress", "table_id": min(max(rule.table - _FIRST_INGRESS_TABLE, 0), 32)}
+    columns = ["_uuid", "external_ids", "match"]
+    return [_select("Logical_Flow", columns, priority=rule.priority, **at) for at in (ingress, {"pipeline": "egress"})]
+
+
+def _deciding_flow(flows: Sequence[database.Row]) -> database.Row:
+    """Return the flow that decided the drop, of the last few that the packet matched.
+
+    Since OVN 23.06 an ACL's flow, in an "eval" stage, only sets a register. An "action" stage then drops the packet.
+    """
+    wanted = _stage(flows[-1]).replace("_action", "_eval")
+    return next((flow for flow in reversed(flows) if _stage(flow) == wanted), flows[-1])
+
+
+def _stage(flow: database.Row) -> str:
+    return _ids(flow).get("stage-name", "")
 
 
 def _ids(row: Mapping[str, Any]) -> dict[str, str]:
