@@ -3,13 +3,22 @@
 import argparse
 
 from doorstep.cli import output
-from doorstep.cli.diagnosis import configuration
+from doorstep.cli.diagnosis import configuration, versions
 from doorstep.common.config.loader import DEFAULT_FILE, ConfigSource
 
 
 def run(source: ConfigSource, _: argparse.Namespace) -> int:
     settings, mentions = source.load_with_mentions()
     findings = configuration.examine(settings, mentions)
+    survey = versions.Survey()
+    for part in survey.found:
+        output.say(f"found {part}")
+    findings.notes += survey.notes
+    # Files are also checked on machines that will never run the agent.
+    if versions.is_hypervisor(settings):
+        findings.errors += survey.faults
+    else:
+        findings.notes += [f"this machine could not run the agent: {fault}" for fault in survey.faults]
     if not source.paths():
         output.say(f"note: no file was read, so these are the defaults; write {DEFAULT_FILE} or give --config-file")
     for note in findings.notes:
