@@ -5,7 +5,7 @@ import http.client
 import socket
 from dataclasses import dataclass
 
-from lab.system import inside, ip, run, sysctl, wait_until
+from lab.system import HAS_IPV6, inside, ip, run, sysctl, wait_until
 
 # Only ever dialled from inside a guest, whose sole link leads to a lab host.
 METADATA = {4: "169.254.169.254", 6: "fe80::a9fe:a9fe"}
@@ -37,7 +37,8 @@ class Guest:
         )
         # The userspace datapath does not fill in offloaded checksums.
         self.run("ethtool", "-K", "eth0", "tx", "off")
-        lines = ["link set eth0 up", *(f"address add {cidr} dev eth0" for cidr in self.cidrs)]
+        usable = [cidr for cidr in self.cidrs if HAS_IPV6 or ":" not in cidr]
+        lines = ["link set eth0 up", *(f"address add {cidr} dev eth0" for cidr in usable)]
         if any("." in cidr for cidr in self.cidrs):
             lines.append(f"route add {METADATA[4]} {f'via {via}' if via else ''} dev eth0")
         ip(*lines, namespace=self.namespace)

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from doorstep.common.system import netns
 
+HAS_IPV6 = Path("/proc/net/if_inet6").exists()
+
 
 def wait_until(condition, what, timeout=20.0, interval=0.02):
     """Return the condition's first true value. `what` names it in the error."""
@@ -45,10 +47,11 @@ def ip(*lines, namespace=None):
 
 
 def sysctl(namespace, **values):
-    """Keys are paths below /proc/sys/net, with "__" for "/"."""
+    """Keys are paths below /proc/sys/net, with "__" for "/". IPv6's are left out on a kernel that has none."""
     with inside(namespace):
         for key, value in values.items():
-            Path("/proc/sys/net", key.replace("__", "/")).write_text(str(value))
+            if HAS_IPV6 or not key.startswith("ipv6"):
+                Path("/proc/sys/net", key.replace("__", "/")).write_text(str(value))
 
 
 def processes_in(namespace):

@@ -1,4 +1,4 @@
-"""Install Nova and Neutron, each in its own environment: `python -m lab.openstack.install`.
+"""Install Nova and Neutron, each in its own environment: `python -m lab.openstack.install [nova]`.
 
 This needs the package index, so it runs outside the seal. It does nothing when all is in place.
 """
@@ -14,7 +14,7 @@ from lab.openstack.venvs import CACHE, CHECKOUT, NEUTRON, NOVA
 UV = Path(sys.executable).with_name("uv")
 
 
-def _uv(*words):
+def uv(*words):
     subprocess.run([UV, *map(str, words)], check=True)
 
 
@@ -29,23 +29,26 @@ def _unless_done(stamp, source, action):
 def _install_pinned(venv):
     print(f"Installing {venv.name} into {venv.path}", flush=True)
     if not venv.program("python").exists():
-        _uv("venv", "--quiet", "--clear", "--python", sys.executable, venv.path)
-    _uv("pip", "install", "--quiet", "--compile-bytecode", "--python", venv.path, "-r", venv.pins)
+        uv("venv", "--quiet", "--clear", "--python", sys.executable, venv.path)
+    uv("pip", "install", "--quiet", "--compile-bytecode", "--python", venv.path, "-r", venv.pins)
 
 
 def _install_checkout():
     # This registers the entry points. The code always comes from the checkout that runs the lab.
-    _uv("pip", "install", "--quiet", "--no-deps", "--reinstall", "--python", NEUTRON.path, "-e", CHECKOUT)
+    uv("pip", "install", "--quiet", "--no-deps", "--reinstall", "--python", NEUTRON.path, "-e", CHECKOUT)
 
 
-def main():
+def main(names):
+    """Install the environments with these names, or both."""
+    venvs = [venv for venv in (NOVA, NEUTRON) if venv.name in names or not names]
     CACHE.mkdir(parents=True, exist_ok=True)
     with open(CACHE / "install.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        for venv in (NOVA, NEUTRON):
+        for venv in venvs:
             _unless_done(venv.path / "pins.done", venv.pins, lambda venv=venv: _install_pinned(venv))
-        _unless_done(NEUTRON.path / "doorstep.done", CHECKOUT / "pyproject.toml", _install_checkout)
+        if NEUTRON in venvs:
+            _unless_done(NEUTRON.path / "doorstep.done", CHECKOUT / "pyproject.toml", _install_checkout)
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

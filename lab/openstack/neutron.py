@@ -115,6 +115,8 @@ class Neutron:
                 "mechanism_drivers": "ovn" if self.ovn else "openvswitch",
                 "type_drivers": f"{overlay},flat,vlan,local",
                 "project_network_types": overlay,
+                # Older releases know only this name.
+                "tenant_network_types": overlay,
                 "extension_drivers": "port_security",
             },
             f"ml2_type_{overlay}": {"vni_ranges": "1:2000"},

@@ -49,4 +49,5 @@ class Venv:
 
 
 NOVA = Venv("nova")
-NEUTRON = Venv("neutron")
+# The matrix sets this to "neutron26".
+NEUTRON = Venv(os.environ.get("DOORSTEP_LAB_NEUTRON", "neutron"))

@@ -13,6 +13,7 @@ from lab.vm.machine import Machine
 
 CHECKOUT = Path(__file__).parents[2]
 MOST_SECONDS = 4000
+_OPTIONS = {"cwd": CHECKOUT, "check": False, "timeout": MOST_SECONDS}
 
 
 def start(driver):
@@ -35,25 +36,31 @@ def _machine_has_the_module():
     return shutil.which("modprobe") and run("modprobe", "--dry-run", "openvswitch", check=False).returncode == 0
 
 
+def _pytest(*arguments):
+    return (
+        *("env", "DOORSTEP_LAB_DATAPATH=system", sys.executable, "-m", "lab.seal", sys.executable, "-m", "pytest"),
+        *("--tb=short", "-p", "no:cacheprovider", "-p", "no:hypothesispytest", "--maxfail=3", *arguments),
+    )
+
+
+def run_tests(vm, *arguments):
+    """Run pytest with these arguments on the kernel datapath of a VM that has just booted."""
+    vm.run("modprobe", "openvswitch", timeout=MOST_SECONDS)
+    # Open vSwitch 3.1 counts no CPU in a machine's first 10 s, and then loses every packet.
+    vm.run("sh", "-c", 'until [ "$(cut -d. -f1 /proc/uptime)" -gt 10 ]; do sleep 1; done', timeout=MOST_SECONDS)
+    return vm.run(*_pytest(*arguments), **_OPTIONS)
+
+
 def _run(driver):
     # Each test goes to exactly one of the two runs.
-    selection = "ovn" if driver == "ovn" else "not ovn"
-    command = (
-        *("env", "DOORSTEP_LAB_DATAPATH=system", sys.executable, "-m", "lab.seal", sys.executable),
-        *("-m", "pytest", "tests/system", "-m", "core", "-k", selection, "--tb=short"),
-        *("-v", "-p", "no:cacheprovider", "-p", "no:hypothesispytest", "--maxfail=3"),
-    )
-    options = {"cwd": CHECKOUT, "check": False, "timeout": MOST_SECONDS}
+    arguments = "-v", "tests/system", "-m", "core", "-k", "ovn" if driver == "ovn" else "not ovn"
     if _machine_has_the_module():
         run("modprobe", "openvswitch", check=False)
-        return run(*command, **options)
+        return run(*_pytest(*arguments), **_OPTIONS)
     with Lab() as lab:
         # This lowers one thread and what it starts. With its own clock, the VM does not notice.
         os.nice(19)
         vm = Machine(lab, memory_mib=1536, own_clock=True)
         if (session_share := Path(f"/proc/{vm.qemu.pid}/autogroup")).exists():
             session_share.write_text("19")
-        vm.run("modprobe", "openvswitch", timeout=MOST_SECONDS)
-        # Open vSwitch 3.1 counts no CPU in a machine's first 10 s, and then loses every packet.
-        vm.run("sh", "-c", 'until [ "$(cut -d. -f1 /proc/uptime)" -gt 10 ]; do sleep 1; done', timeout=MOST_SECONDS)
-        return vm.run(*command, **options)
+        return run_tests(vm, *arguments)

@@ -61,7 +61,7 @@ class Machine:
     instructions run, so that time-outs inside it do not depend on this machine's speed or load.
     """
 
-    def __init__(self, lab, guest=None, files=None, systemd=False, memory_mib=1024, own_clock=False):
+    def __init__(self, lab, guest=None, files=None, systemd=False, memory_mib=1024, own_clock=False, kernel_options=""):
         install.require()
         name = lab.unique("qemu")
         self.directory = lab.folder(name)
@@ -75,7 +75,7 @@ class Machine:
                 *("qemu-system-x86_64", "-accel", "tcg", "-m", memory_mib),
                 *("-nodefaults", "-no-reboot", "-display", "none", "-serial", "stdio"),
                 *("-kernel", install.KERNEL, "-initrd", install.INITRAMFS),
-                *("-append", _KERNEL_OPTIONS),
+                *("-append", f"{_KERNEL_OPTIONS} {kernel_options}"),
                 # cloud-init recognises OpenStack by this.
                 *("-smbios", "type=1,product=OpenStack Nova", "-device", "virtio-rng-pci"),
                 *(*_share("machine", "/"), *_share("tree", install.TREE), *_share("setup", setup)),

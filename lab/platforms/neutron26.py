@@ -1,0 +1,25 @@
+"""Test the plugin, the extension and the client on the oldest Neutron and OpenStackClient that they support.
+
+With arguments, it passes them to pytest in place of its own selection.
+"""
+
+import os
+import subprocess
+import sys
+
+_TESTS = (
+    "tests/openstack/test_metadata.py",
+    "tests/openstack/test_channels.py",
+    "tests/openstack/test_client.py",
+)
+
+
+def main(tests):
+    os.environ["DOORSTEP_LAB_NEUTRON"] = "neutron26"
+    subprocess.run([sys.executable, "-m", "lab.openstack.install"], check=True)
+    pytest = sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *(tests or _TESTS)
+    return subprocess.run([sys.executable, "-m", "lab.seal", *pytest], check=False).returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
