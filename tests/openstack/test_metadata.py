@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 
+from lab.openstack.venvs import NEUTRON
 from tests.openstack.cloud import eventually
 
 UNCHANGING = (
@@ -76,7 +77,8 @@ def test_a_guest_is_told_of_its_trunk(cloud):
     vm = cloud.boot(tenant, port=parent)
 
     def expected(*vlans):
-        shared = {"network_id": network["id"], "mtu": 1400}
+        # An older Neutron does not tell OVN's Southbound database a network's MTU.
+        shared = {"network_id": network["id"], "mtu": None if cloud.ovn and NEUTRON.name == "neutron26" else 1400}
         listed = [
             subports[n] | shared | {"mac_address": ports[n]["mac_address"], "cidrs": tenant.cidrs(ports[n])}
             for n in vlans

@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from doorstep.common import syscalls
 from doorstep.common.model.switch import Switch
 from doorstep.common.system import commands, links, netns
 
@@ -52,9 +53,9 @@ def proxies(leftovers: Collection[Leftover]) -> list[int]:
 
 def remove(leftovers: Collection[Leftover]) -> None:
     for pid in proxies(leftovers):
-        with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(pid), "rb", buffering=0) as handle:
+        with contextlib.suppress(ProcessLookupError), open(syscalls.pidfd_open(pid), "rb", buffering=0) as handle:
             for number in (signal.SIGTERM, signal.SIGKILL):
-                signal.pidfd_send_signal(handle.fileno(), number)
+                syscalls.pidfd_send_signal(handle.fileno(), number)
                 if select.select([handle], [], [], _EXIT_SECONDS)[0]:
                     break
     with_namespace = [each for each in leftovers if each.namespace]

@@ -9,6 +9,7 @@ import re
 import ssl
 from pathlib import Path
 
+from doorstep.common import syscalls
 from doorstep.common.config import files
 from doorstep.common.config.settings import Nova
 from doorstep.common.errors import InputError
@@ -105,7 +106,7 @@ def client_context(ca: bytes | None, client: bytes | None) -> ssl.SSLContext:
     if ca is not None:
         context.load_verify_locations(cadata=ca.decode())
     if client is not None:
-        with open(os.memfd_create("certificate"), "wb", buffering=0) as file:
+        with open(syscalls.memfd_create("certificate"), "wb", buffering=0) as file:
             file.write(client)
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}", password="")
     return context

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from oslo_config import cfg
 
+from doorstep.common import syscalls
 from doorstep.common.config.options import OPTIONS
 from doorstep.common.config.settings import Limits, Nova, Rate, Settings, Southbound, Timeouts
 from doorstep.common.errors import InputError
@@ -113,7 +114,7 @@ def _parse(contents: Sequence[str]) -> Any:
     with ExitStack() as stack:
         arguments = []
         for content in contents:
-            file = stack.enter_context(open(os.memfd_create("config"), "w", encoding="utf-8"))
+            file = stack.enter_context(open(syscalls.memfd_create("config"), "w", encoding="utf-8"))
             file.write(content)
             file.flush()
             arguments += ["--config-file", f"/proc/self/fd/{file.fileno()}"]

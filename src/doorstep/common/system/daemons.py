@@ -17,6 +17,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from doorstep.common import syscalls
 from doorstep.common.contracts import paths
 from doorstep.common.errors import HostError, InputError
 from doorstep.common.system import commands
@@ -82,9 +83,12 @@ class Mark:
     def end_processes(self) -> None:
         mark = os.fsencode(f"{_MARK}={self._value}")
         for process in Path("/proc").glob("[0-9]*"):
-            with contextlib.suppress(OSError), open(os.pidfd_open(int(process.name)), "rb", buffering=0) as handle:
+            with (
+                contextlib.suppress(OSError),
+                open(syscalls.pidfd_open(int(process.name)), "rb", buffering=0) as handle,
+            ):
                 if mark in (process / "environ").read_bytes().split(b"\0"):
-                    signal.pidfd_send_signal(handle.fileno(), signal.SIGKILL)
+                    syscalls.pidfd_send_signal(handle.fileno(), signal.SIGKILL)
                     select.select([handle], [], [], 1)
 
 

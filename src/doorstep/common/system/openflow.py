@@ -1,10 +1,10 @@
 """Reads and writes Doorstep's flows on one bridge, with ovs-ofctl."""
 
-import os
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from doorstep.common import syscalls
 from doorstep.common.errors import HostError
 from doorstep.common.system import commands
 
@@ -34,7 +34,7 @@ class BridgeFlows:
         return [int(cookie, 16) for cookie in re.findall(r"^ ?cookie=(0x[0-9a-f]+)", self.dump(), re.M)]
 
     def differs_from(self, flows: Iterable[str]) -> bool:
-        with open(os.memfd_create("flows"), "w") as present:
+        with open(syscalls.memfd_create("flows"), "w") as present:
             present.write(self.dump())
             present.flush()
             command = ["ovs-ofctl", "-O", "OpenFlow13", "diff-flows", f"/dev/fd/{present.fileno()}", "/dev/stdin"]
