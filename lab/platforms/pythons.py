@@ -15,8 +15,8 @@ from lab.openstack.install import uv
 from lab.openstack.venvs import CACHE, CHECKOUT
 
 NEWEST = "3.15"
-# No test imports these, and they are large or slow to reach a new Python.
-_UNUSED = {"import-linter", "matplotlib", "mypy", "ruff", "uv"}
+# No unit test uses these, and they are large or slow to reach a new Python.
+_UNUSED = {"import-linter", "matplotlib", "mypy"}
 _SERVED = "tests/platforms/test_served.py"
 
 
