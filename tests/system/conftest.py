@@ -25,7 +25,8 @@ def site(shared_site):
     logs = shared_site.logs()
     assert "Traceback" not in logs
     assert "is imported without root" not in logs
-    assert not re.search(r"\[WARNING\].* config :", logs)
+    assert "Lua function" not in logs
+    assert not re.search(r"\[WARNING\].* config :(?! Server \S+ is DOWN)", logs)
     assert shared_site.doorstep.agent.running
 
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from doorstep.common.contracts import paths
 from doorstep.common.contracts.proxy import GAVE_UP, GUEST_HEADER
 from doorstep.common.contracts.table import Update
-from doorstep.responder import nova
+from doorstep.responder import nova, retries
 from doorstep.responder.table import LiveTable
 from doorstep.responder.udp import relay
 from tests.unit.support import a_listener, a_port, planned, services
@@ -23,13 +23,14 @@ from tests.unit.support import a_listener, a_port, planned, services
     [
         ("GET", [503, 502, 200], 200, 3),
         ("GET", [404], 404, 1),
+        ("GET", [503] * 7, None, 6),
         ("POST", [GAVE_UP, 409], 409, 2),
         ("POST", [503, 200], None, 1),
     ],
 )
 def test_a_request_is_repeated_only_where_that_is_safe(tmp_path, monkeypatch, method, statuses, expected, attempts):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(nova, "_RETRY_SECONDS", 0)
+    monkeypatch.setattr(retries, "_DUE", (0,) * 5)
     received = []
 
     async def answer(request):
@@ -55,7 +56,7 @@ def test_a_request_is_repeated_only_where_that_is_safe(tmp_path, monkeypatch, me
 
 def test_a_nova_that_stays_away_is_given_up(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(nova, "HOLD_SECONDS", 0.01)
+    monkeypatch.setattr(retries, "HOLD_SECONDS", 0.01)
 
     async def retry():
         client = nova.NovaClient()

@@ -1,7 +1,6 @@
 """Asks Nova through HAProxy, which owns TLS, health checks and the queue."""
 
-import asyncio
-import time
+import random
 from dataclasses import dataclass
 
 import aiohttp
@@ -9,11 +8,13 @@ from aiohttp import web
 from yarl import URL
 
 from doorstep.common.contracts import paths
-from doorstep.common.contracts.proxy import AWAY, GAVE_UP, GUEST_HEADER, HOLD_SECONDS, RETRY_HEADER
+from doorstep.common.contracts.proxy import AWAY, GAVE_UP, GUEST_HEADER, RETRY_HEADER, TURN_HEADER
 from doorstep.responder.answers import gave_up
+from doorstep.responder.retries import Backoff, Budget
 
-_RETRY_SECONDS = 0.25
-_PER_HOP = frozenset(("connection", "content-length", "keep-alive", "transfer-encoding", GUEST_HEADER.lower()))
+_PER_HOP = frozenset(
+    ("connection", "content-length", "keep-alive", "transfer-encoding", GUEST_HEADER.lower(), TURN_HEADER.lower())
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +29,7 @@ class Document:
 
 class NovaClient:
     def __init__(self) -> None:
+        self.budget = Budget()
         self._session = aiohttp.ClientSession(
             # The responder's working directory is HAProxy's root.
             connector=aiohttp.UnixConnector(paths.NOVA_SOCKET, force_close=True, limit=0),
@@ -42,10 +44,12 @@ class NovaClient:
         if RETRY_HEADER in request.headers:
             # One of our own attempts has come back round.
             return gave_up()
-        document = await self.fetch(request, request.method, request.raw_path)
+        document = await self.fetch(request, request.method, request.raw_path, has_failed=True)
         return document.response() if document else gave_up()
 
-    async def fetch(self, request: web.BaseRequest, method: str, target: str) -> Document | None:
+    async def fetch(
+        self, request: web.BaseRequest, method: str, target: str, has_failed: bool = False
+    ) -> Document | None:
         """Ask with the identity that HAProxy put on `request`. Return None if Nova stays away.
 
         Anything but a GET is repeated only while it is certain not to have reached Nova.
@@ -56,19 +60,21 @@ class NovaClient:
             path = request.rel_url.raw_path
         url = URL.build(scheme="http", host="nova", path=path, query_string=query, encoded=True)
         body = await request.read() if method == request.method else b""
-        deadline = time.monotonic() + HOLD_SECONDS
-        while time.monotonic() < deadline:
+        backoff = Backoff(self.budget, request.headers.get("X-Instance-ID", ""))
+        if has_failed and not await backoff.wait(reached_nova=False):
+            return None
+        first_turn = int(request.headers.get(TURN_HEADER) or random.getrandbits(16))
+        while True:
+            turn = [(TURN_HEADER, str(first_turn + backoff.retries))] if backoff.retries else []
             try:
                 async with self._session.request(
-                    method, url, headers=headers, data=body or None, allow_redirects=False
+                    method, url, headers=headers + turn, data=body or None, allow_redirects=False
                 ) as answer:
                     if answer.status not in AWAY:
                         kept = tuple(pair for pair in answer.headers.items() if pair[0].lower() not in _PER_HOP)
                         return Document(answer.status, kept, await answer.read())
-                    undelivered = answer.status == GAVE_UP
+                    reached_nova = answer.status != GAVE_UP
             except aiohttp.ClientError as error:
-                undelivered = isinstance(error, aiohttp.ClientConnectorError)
-            if not undelivered and method not in ("GET", "HEAD"):
-                break
-            await asyncio.sleep(_RETRY_SECONDS)
-        return None
+                reached_nova = not isinstance(error, aiohttp.ClientConnectorError)
+            if (reached_nova and method not in ("GET", "HEAD")) or not await backoff.wait(reached_nova):
+                return None

@@ -9,6 +9,7 @@ import logging
 import time
 from collections.abc import Mapping, Sequence
 
+from doorstep.agent.host.handover import handing_over
 from doorstep.agent.plan.haproxy.config import ProxyConfig
 from doorstep.common.contracts import paths
 from doorstep.common.errors import HostError
@@ -96,7 +97,8 @@ class Proxy:
             self._restart_as_it_was(running)
             raise
         if running:
-            self._reload()
+            with handing_over(self.master, self._directory, config):
+                self._reload()
         else:
             self._start()
         self._loaded = config

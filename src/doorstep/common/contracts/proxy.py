@@ -3,6 +3,8 @@
 # HAProxy sets these on requests to the responder.
 GUEST_HEADER = "X-Doorstep-Guest"
 RETRY_HEADER = "X-Doorstep-Retry"
+# Where Nova has several addresses, this has the number of the one that was tried, or is to be tried next.
+TURN_HEADER = "X-Doorstep-Turn"
 # The responder gives up with this status. HAProxy would retry a 503, so it turns this into one itself.
 GAVE_UP = 599
 # These statuses say that Nova or the responder is out of reach, not what it answered.

@@ -49,6 +49,7 @@ def channel_section(listener: Listener, settings: Settings, environment: Environ
         f"mode {'http' if http else 'tcp'}",
         # HAProxy would warn of these two defaults at every start.
         *([] if http else ["no option disable-h2-upgrade", "no option idle-close-on-response"]),
+        syntax.PATIENT,
         *syntax.binds(channel.port, environment),
         *(syntax.access_log(channel.name, http) if settings.access_log else []),
         *_admission(listener, settings, host_limit),
@@ -112,13 +113,23 @@ def _rendered(part: Part, listener: Listener) -> str:
     return syntax.literal(listener.credentials.secrets[part.value] if part.kind == "secret" else part.value.encode())
 
 
+def channel_servers(listener: Listener) -> dict[str, str]:
+    """Return each server's address, by its name."""
+    return {f"backend{number}": str(address) for number, (_, address) in enumerate(listener.servers)}
+
+
 def _servers(listener: Listener) -> Iterator[str]:
     channel = listener.channel
     if channel.health_check_path:
         host = channel.tls_server_name or channel.backends[0]
         yield "option httpchk"
         yield f"http-check send meth GET uri {channel.health_check_path} ver HTTP/1.1 hdr Host {host}"
-    for number, (written, address) in enumerate(listener.servers):
+    servers = channel_servers(listener)
+    # When all look down, one is tried all the same, and each is as likely.
+    yield "option persist"
+    for number, name in enumerate(servers):
+        yield f"use-server {name} if {{ nbsrv eq 0 }} {{ rand({len(servers) - number}) eq 0 }}"
+    for (name, address), (written, _) in zip(servers.items(), listener.servers, strict=True):
         words = ["check inter 5s fastinter 500ms downinter 1s fall 2 rise 1"]
         words.append("observe layer4 error-limit 1 on-error fail-check")
         if channel.health_check_port:
@@ -127,4 +138,4 @@ def _servers(listener: Listener) -> Iterator[str]:
             words.append(tls.for_name(listener.credentials, channel.tls_server_name or written.host))
         if channel.proxy_protocol:
             words.append("send-proxy-v2 proxy-v2-options unique-id")
-        yield f"server backend{number} {address} {' '.join(words)}"
+        yield f"server {name} {address} {' '.join(words)}"

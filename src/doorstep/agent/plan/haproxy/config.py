@@ -4,8 +4,15 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from doorstep.agent.plan.haproxy.channel_sections import added_header_bytes, channel_section, shared_tables
-from doorstep.agent.plan.haproxy.metadata import MAX_REQUEST_BYTES, SCRIPT, metadata_sections
+from doorstep.agent.plan.haproxy.channel_sections import (
+    added_header_bytes,
+    channel_section,
+    channel_servers,
+    shared_tables,
+)
+from doorstep.agent.plan.haproxy.metadata import MAX_REQUEST_BYTES, metadata_sections
+from doorstep.agent.plan.haproxy.nova import nova_servers
+from doorstep.agent.plan.haproxy.script import SCRIPT
 from doorstep.agent.plan.haproxy.syntax import Environment, section
 from doorstep.agent.plan.haproxy.tls import certificate_files
 from doorstep.agent.snapshot import Services
@@ -16,6 +23,8 @@ _SPARE_DESCRIPTORS = 64
 # For HAProxy's own book-keeping in a buffer, and again for the identity that it adds.
 _SPARE_BYTES = 2048
 _MOST_ADDED_BYTES = 16384
+# A file of server states begins with the version of its format.
+NO_SERVER_STATES = b"1\n"
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +34,8 @@ class ProxyConfig:
     files: Mapping[str, bytes] = field(repr=False)
     # HAProxy reports this, which tells what it has loaded from what is on disk.
     fingerprint: str
+    # These are the addresses that are checked, by backend and by server.
+    servers: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
 
 
 def proxy_config(services: Services, environment: Environment) -> ProxyConfig:
@@ -58,6 +69,7 @@ def proxy_config(services: Services, environment: Environment) -> ProxyConfig:
                 *(".if version_atleast(3.1.1)", "tune.lua.bool-sample-conversion normal", ".endif"),
                 f"lua-load {paths.HAPROXY_SCRIPT}",
                 "spread-checks 20",
+                f"server-state-file {paths.SERVER_STATES}",
                 "set-var proc.delayed int(0)",
                 "set-var proc.refused int(0)",
             ],
@@ -71,6 +83,10 @@ def proxy_config(services: Services, environment: Environment) -> ProxyConfig:
                 "option disable-h2-upgrade",
                 # At a reload, closing an idle connection could cross the guest's next request.
                 "option idle-close-on-response",
+                # A guest that gives up frees its place. HAProxy 2.6.12 needs this in the frontend too, which
+                # can only inherit it.
+                "option abortonclose",
+                "load-server-state-from-file global",
                 "timeout connect 3s",
                 f"timeout client {timeouts.client}s",
                 f"timeout server {timeouts.server}s",
@@ -86,5 +102,6 @@ def proxy_config(services: Services, environment: Environment) -> ProxyConfig:
     ]
     fingerprint = hashlib.sha256("".join(sections).encode() + SCRIPT).hexdigest()[:16]
     sections.append(section("global", [f"description {fingerprint}"]))
-    files = {paths.HAPROXY_SCRIPT: SCRIPT, **certificate_files(services)}
-    return ProxyConfig("\n".join(sections), files, fingerprint)
+    files = {paths.HAPROXY_SCRIPT: SCRIPT, paths.SERVER_STATES: NO_SERVER_STATES, **certificate_files(services)}
+    servers = {"nova": nova_servers(services), **{each.name: channel_servers(each) for each in proxied}}
+    return ProxyConfig("\n".join(sections), files, fingerprint, servers)

@@ -9,6 +9,8 @@ from doorstep.common.contracts.identity import Field
 from doorstep.common.model.addresses import LINK_LOCAL
 
 LOOK_UP_GUEST = f"src,map_ip({paths.GUESTS_MAP})"
+# A section with this line takes a close from the client for a half-close, and still answers.
+PATIENT = "no option abortonclose"
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +45,10 @@ def binds(port: int, environment: Environment) -> list[str]:
     """The namespace has the metadata addresses and no others."""
     addresses = [f"0.0.0.0:{port}", f"[::]:{port} v6only"][: 2 if environment.ipv6 else 1]
     return [f"bind {address} namespace {environment.namespace}" for address in addresses]
+
+
+def jail_bind(name: str, environment: Environment) -> str:
+    return f"bind unix@{paths.JAIL}/{name} mode 600 uid {environment.uid}"
 
 
 def find_guest() -> list[str]:
