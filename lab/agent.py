@@ -46,8 +46,9 @@ class Doorstep:
             self.sections.setdefault(section, {}).update(values)
         write_ini(self.config_file, self.sections)
 
-    def start(self, wait=True, env=None):
-        self.agent = self.host.daemon("doorstep", COMMAND, "agent", "--config-file", self.config_file, env=env)
+    def start(self, wait=True, env=None, config=None):
+        config = config or ("--config-file", self.config_file)
+        self.agent = self.host.daemon("doorstep", COMMAND, "agent", *config, env=env)
         if wait:
             self.agent.wait_until(self._is_in_sync, "Doorstep to be in sync")
 

@@ -52,12 +52,16 @@ def frozen_agent(site):
 
 
 @contextlib.contextmanager
-def stopped_agent(site):
-    site.doorstep.stop()
+def stopped_agent(site, number=signal.SIGTERM):
+    site.doorstep.stop(number)
     try:
         yield
     finally:
         site.doorstep.start()
+
+
+def killed_agent(site):
+    return stopped_agent(site, signal.SIGKILL)
 
 
 def plug_at_same_number(cloud, port, guest):
@@ -75,7 +79,7 @@ def unplug_and_wait(port):
 def reuse_cycles(site, cycles, chance):
     """Each cycle's events come in a random order, and the last guest's connection is held open.
 
-    In some cycles the agent is frozen or stopped, and so learns of all of them late. One namespace
+    In some cycles the agent is frozen, stopped or killed, and so learns of all of them late. One namespace
     plays every guest, so that stale ARP entries and sockets carry over too. It asks from the moment
     it is plugged, before its port exists where the order says so.
     """
@@ -89,7 +93,7 @@ def reuse_cycles(site, cycles, chance):
             partial(cloud.save, port),
             partial(plug_at_same_number, cloud, port, guest),
         ]
-        [delay] = chance.choices([contextlib.nullcontext, frozen_agent, stopped_agent], [70, 27, 3])
+        [delay] = chance.choices([contextlib.nullcontext, frozen_agent, stopped_agent, killed_agent], [70, 26, 2, 2])
         with delay(site):
             unplug_and_wait(old)
             for event in chance.sample(events, len(events)):

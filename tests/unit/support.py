@@ -2,6 +2,7 @@
 
 import uuid
 from dataclasses import replace
+from pathlib import Path
 
 from doorstep.agent.cache import PortCache
 from doorstep.agent.plan.haproxy.syntax import Environment
@@ -14,7 +15,7 @@ from doorstep.common.model.channels import Credentials, Endpoint, parse_channel
 from doorstep.common.model.switch import Interface, Switch
 
 ENVIRONMENT = Environment("namespace", True, 1, 1, 1024)
-SETTINGS = ConfigSource(["/dev/null"]).load()
+SETTINGS = ConfigSource([Path("/dev/null")]).load()
 INSTANCES = [str(uuid.UUID(int=number)) for number in range(4)]
 METADATA_PORT = MetadataPort("meta0", "fa:16:3e:00:01:00")
 NOVA = Endpoint("192.0.2.9", 8775)

@@ -73,7 +73,7 @@ def test_a_skipped_ports_metadata_packets_are_dropped():
 def test_a_tripwire_cuts_the_attachment_once_the_guest_has_gone_and_another_vm_has_its_mac():
     tap = replace(TAPS["tap0"], vm_id=INSTANCES[0], vm_key="vm-id")
     twin = a_port(1, mac=MAC, network_id="net1")
-    plan, switch = planned(a_port(), twin, interfaces={**TAPS, "tap0": tap})
+    plan, switch = planned(a_port(), twin, interfaces={"tap0": tap, "tap1": replace(TAPS["tap1"], attached_mac=MAC)})
     [[gone, newcomer, cut]] = transactions(plan.tripwires["tap0"])
     assert (gone["until"], gone["rows"], newcomer["until"], newcomer["rows"]) == ("==", [], "!=", [])
     assert gone["where"] == [
@@ -87,6 +87,12 @@ def test_a_tripwire_cuts_the_attachment_once_the_guest_has_gone_and_another_vm_h
     ]
     attachment = switch.own_interfaces[plan.ports["port0"].attachment.inner]
     assert cut["mutations"] == [["ports", "delete", as_uuid(attachment.port_uuid)]]
+
+
+def test_an_interface_with_the_guests_mac_is_spared_unless_its_port_is_not_known_yet():
+    interfaces = {name: replace(each, attached_mac=MAC) for name, each in TAPS.items()}
+    known, unknown = Skipped("port1", "bad", interface="tap1"), Skipped("port2", "", interface="tap2", waiting=True)
+    assert planned(a_port(), known, unknown, interfaces=interfaces)[0].tripwires["tap0"].twins == (1, 3, 4)
 
 
 def test_on_the_ovs_driver_the_newcomer_must_have_the_guests_port_number_too():

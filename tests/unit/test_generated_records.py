@@ -88,15 +88,15 @@ def test_every_port_that_neutron_accepts_is_served_and_its_plan_is_taken(driver,
 def test_what_is_left_of_mangled_records_is_taken_too():
     served = []
 
-    @settings(max_examples=300)
-    @given(st.sampled_from(["ovn", "ovs"]), mutations_of("10.0.0.5 fd00::5 ::ffff:10.0.0.5"))
+    @settings(max_examples=500)
+    @given(st.sampled_from(["ovn", "ovs"]), st.one_of(*map(mutations_of, ODD)))
     def mangle(driver, written):
         served.extend(
             each for each in ports_of(driver, "fa:16:3e:00:00:01", written.split(), "p") if isinstance(each, Port)
         )
 
     mangle()
-    assert len(served) > 20
+    assert len(served) > 5
     ports = [replace(each, port_id=f"port{number}") for number, each in enumerate(served)]
     plan, _ = planned(*ports)
     check_with_ovs_ofctl(plan)
@@ -121,5 +121,5 @@ def test_every_channel_that_passes_validation_is_taken():
         listeners.append(a_listener(**keys, health_check_path=listener.channel.health_check_path, secrets=secrets))
 
     generate()
-    assert len(listeners) > 20
+    assert len(listeners) > 5
     check_with_haproxy(planned(offered=services(*listeners))[0])

@@ -8,6 +8,7 @@ import pytest
 from doorstep.agent.sources import names
 from doorstep.agent.sources.inputs import Inputs
 from doorstep.common.config import files
+from doorstep.common.config.credentials import system_bundle
 from doorstep.common.config.loader import ConfigSource
 from doorstep.common.contracts import records
 from doorstep.common.system.state import StateDirectory
@@ -56,6 +57,22 @@ def test_a_wrong_edit_leaves_the_last_good_options_and_channels(inputs, tmp_path
     append(tmp_path / "channels.toml", "prot")
     assert served(inputs) == (["one"], ["config_refused", "channels_file_refused"])
     assert inputs.settings.proxy_threads == 1
+
+
+def test_a_file_that_has_gone_changes_nothing_until_the_operator_says_so(inputs, tmp_path):
+    (tmp_path / "agent.ini").write_text("")
+    assert served(inputs) == (["one"], ["config_refused"])
+    inputs.read_again()
+    assert served(inputs) == ([], [])
+
+
+def test_options_that_were_refused_for_another_file_are_tried_again(inputs, tmp_path, monkeypatch):
+    monkeypatch.setattr("doorstep.agent.sources.inputs._RETRY_SECONDS", 0)
+    append(tmp_path / "agent.ini", "[DEFAULT]\nnova_metadata_protocol = https\nnova_metadata_host = localhost\n")
+    append(tmp_path / "agent.ini", f"auth_ca_cert = {tmp_path}/ca.pem\n")
+    assert served(inputs)[1] == ["config_refused"]
+    (tmp_path / "ca.pem").symlink_to(system_bundle())
+    assert "config_refused" not in served(inputs)[1] and inputs.settings.nova.tls
 
 
 def test_an_option_that_takes_a_restart_waits_for_one_and_the_others_apply(inputs, tmp_path):

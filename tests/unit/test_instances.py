@@ -145,8 +145,8 @@ def test_a_project_in_the_file_must_match(tmp_path):
     ("files", "message"),
     [
         ({"instance.toml": 'hostnme = "a"'}, "instance.toml: unknown key 'hostnme'; did you mean 'hostname'"),
-        ({"instance.toml": "hostname = web"}, r"instance.toml: is not TOML: .*line 1"),
-        ({"instance.toml": 'name =\xa0"a"'}, "no-break spaces"),
+        ({"instance.toml": "hostname = web"}, r"instance.toml: not valid TOML: .*line 1"),
+        ({"instance.toml": 'name =\xa0"a"'}, "NO-BREAK SPACE"),
         ({"instance.toml": "hostname = 5"}, "hostname must be a string"),
         ({"instance.toml": 'hostname = "a b"'}, "hostname 'a b' must be"),
         ({"instance.toml": 'name = "a"\nName = "b"'}, "name is set twice"),

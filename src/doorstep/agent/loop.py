@@ -11,22 +11,26 @@ from collections.abc import Iterable
 import ovs.poller
 
 from doorstep.agent import report, sources
+from doorstep.agent.host import watchdog
+from doorstep.agent.host.relocation import relocate
 from doorstep.agent.metrics import Metrics
 from doorstep.agent.reconciler import Outcome, Reconciler
 from doorstep.agent.snapshot import Services, Snapshot
+from doorstep.agent.sources.choice import Choice, choose
 from doorstep.agent.sources.inputs import Inputs
-from doorstep.agent.sources.ovn.source import OvnSource
-from doorstep.agent.sources.ovs import OvsSource
 from doorstep.agent.systemd import Notifier
 from doorstep.common.config.loader import ConfigSource
 from doorstep.common.contracts import paths
+from doorstep.common.contracts.devices import GATEWAY_PORT
+from doorstep.common.contracts.report import Report
 from doorstep.common.contracts.troubles import Code, Trouble
-from doorstep.common.errors import HostError
+from doorstep.common.errors import HostError, InputError
+from doorstep.common.health import agent_report
 from doorstep.common.model import text
 from doorstep.common.model.switch import Switch
 from doorstep.common.ovsdb import database, southbound
-from doorstep.common.ovsdb.local import AGENT_LOCK, LocalDatabase
-from doorstep.common.system import commands, daemons, stock_agent
+from doorstep.common.ovsdb.local import LocalDatabase
+from doorstep.common.system import commands, daemons, links, stock_agent
 from doorstep.common.system.state import StateDirectory
 
 LOG = logging.getLogger(__name__)
@@ -36,12 +40,15 @@ TICK_SECONDS = 0.2
 _GRACE_SECONDS = 1.0
 
 
-class StateLostError(HostError):
-    """The state folder was deleted under the agent, which must start afresh."""
+class RestartError(HostError):
+    """Something that the agent reads only at its start has changed. A restart fails no request."""
 
 
 class Agent:
     def __init__(self, config: ConfigSource) -> None:
+        if links.exists(GATEWAY_PORT):
+            # Guests are being served, so the defaults must not come into force because a file is being replaced.
+            config.wait_for_content()
         settings = config.load()
         user = daemons.unprivileged_user(settings.user)
         for program in commands.PACKAGES:
@@ -50,6 +57,7 @@ class Agent:
         self._in_takeover = self._is_takeover_running()
         if not self._in_takeover and (stock := stock_agent.find()):
             raise HostError(f"{stock} is serving this host; stop it, or see `doorstep takeover --help`")
+        relocate(self._directory, settings, user.pw_uid)
         self._directory.create()
         self._lock = self._directory.acquire("agent")
         self._wakeups, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -61,7 +69,12 @@ class Agent:
         self.progress = report.Progress(settings)
         self._metrics = Metrics(lambda: self.progress)
         self._saver, self._notifier = report.Saver(self._directory), Notifier()
+        self._has_switch = False
         self._source: sources.Source | None = None
+        self._choice: Choice | None = None
+        # This says why OVN cannot be used yet.
+        self._unconfigured = ""
+        self._last_report: Report = agent_report.saved(self._directory)
         self._services: Services | None = None
         self._applied: tuple[Snapshot | None, Switch | None, Services | None] = None, None, None
         self._outcome = Outcome()
@@ -79,13 +92,14 @@ class Agent:
         report.serve(self._directory.listen(paths.AGENT_SOCKET), lambda: self.progress)
         if address := self._inputs.settings.metrics_listen:
             self._metrics.serve(address)
+        watchdog.start(self._directory)
         try:
             while not self._stopping:
                 if not self._turn():
                     self._sleep()
         finally:
-            self._reconciler.tripwires.leave_standing()
-        self._saver.follow(self.progress, at_once=True)
+            self._reconciler.tripwires.flush()
+            self._saver.follow(self.progress, at_once=True)
         LOG.info("stopping; guests are still served")
 
     def _turn(self) -> bool:
@@ -96,9 +110,11 @@ class Agent:
             self._tick_due = time.monotonic() + TICK_SECONDS
             self._in_takeover = self._in_takeover and self._is_takeover_running()
             if not os.fstat(self._lock).st_nlink:
-                raise StateLostError(f"{self._directory.path} was deleted")
+                raise RestartError(f"{self._directory.path} was deleted")
+            if self._directory.needs_refuge() and not self._directory.refuge.is_dir():
+                raise RestartError(f"{self._directory.usual.parent} is no longer root's alone")
         self._reconciler.tripwires.run()
-        switch, snapshot = self._look()
+        switch, snapshot = self._look(ticked)
         last_snapshot = self._applied[0]
         api_record = snapshot.api_channels if snapshot else None
         if ticked or self._services is None or api_record != (last_snapshot and last_snapshot.api_channels):
@@ -112,8 +128,8 @@ class Agent:
                 self._outcome = self._reconciler.reconcile(snapshot, switch, self._services)
                 self._metrics.record(started, self._outcome)
                 self._applied, acted = inputs, True
-        elif ticked and self._outcome.plan is None:
-            self._outcome = Outcome(troubles=self._reconciler.keep_daemons_up())
+        elif ticked or switch is not self._applied[1]:
+            self._outcome, self._applied = self._reconciler.stand_by(switch, self._last_report), inputs
         if ticked or acted:
             self._publish()
         if ticked:
@@ -135,35 +151,46 @@ class Agent:
     def _is_takeover_running(self) -> bool:
         return self._directory.path.is_dir() and self._directory.is_running(paths.TAKEOVER_LOCK)
 
-    def _look(self) -> tuple[Switch | None, Snapshot | None]:
+    def _look(self, ticked: bool) -> tuple[Switch | None, Snapshot | None]:
         self._local.database.run()
         switch = self._local.switch()
         if switch is None:
             return None, None
-        if self._source is None:
-            self._source = self._choose_source(switch)
+        if is_first := not self._has_switch:
+            if not self._local.database.acquire(paths.AGENT_LOCK):
+                raise HostError("another agent is already running on this host's Open vSwitch")
             # Taking the lock has read from the database again.
-            switch = self._local.switch() or switch
-        return switch, self._source.snapshot(switch)
+            self._has_switch, switch = True, self._local.switch() or switch
+        if ticked or is_first:
+            self._follow_driver(switch)
+        return switch, self._source.snapshot(switch) if self._source else None
 
-    def _choose_source(self, switch: Switch) -> sources.Source:
-        if not self._local.database.acquire(AGENT_LOCK):
-            raise HostError("another agent is already running on this host's Open vSwitch")
+    def _follow_driver(self, switch: Switch) -> None:
         settings = self._inputs.settings
-        if (settings.driver or switch.default_driver) == "ovs":
-            LOG.info("driver ovs")
-            return OvsSource()
-        chassis_name, remotes = southbound.locate(settings.southbound, switch)
-        LOG.info("driver ovn, chassis %s, Southbound database %s", chassis_name, ",".join(remotes))
-        self._inputs.extra_names += southbound.host_names(remotes)
-        return OvnSource(settings.southbound, remotes, chassis_name, self._directory)
+        try:
+            choice = choose(settings, switch)
+            if self._source is None:
+                self._source, self._choice = choice.open(settings, self._directory), choice
+                self._inputs.extra_names += southbound.host_names(choice.remotes)
+                LOG.info("%s", choice)
+        except InputError as error:
+            # A source that is open goes on as it was.
+            self._unconfigured = str(error)
+            return
+        if choice != self._choice:
+            raise RestartError(f"the host now asks for {choice}")
 
     def _publish(self) -> None:
         troubles = [*self._outcome.troubles, *self._inputs.troubles]
         if not self._local.database.connected:
             message = f"no connection to the local OVSDB at {self._local.database.remotes}"
             troubles.append(Trouble(Code.OVSDB_AWAY, message))
-        troubles += self._source.troubles() if self._source else ()
+        else:
+            troubles += self._reconciler.tripwires.troubles()
+        if self._source:
+            troubles += self._source.troubles()
+        elif self._unconfigured:
+            troubles.append(Trouble(Code.SOUTHBOUND_AWAY, self._unconfigured))
         if held := self._held_by_stock_agent():
             message = f"the stock agent's interfaces hold metadata ports ({held}); run `doorstep takeover`"
             troubles.append(Trouble(Code.STOCK_AGENT, message))

@@ -22,7 +22,7 @@ from doorstep.common.health.examination import Examination
 from doorstep.common.system.state import StateDirectory
 
 LOG = logging.getLogger(__name__)
-_BIND_AGAIN_SECONDS = 30.0
+_BIND_AGAIN_SECONDS, _CLIENT_SECONDS = 30.0, 3.0
 # Each probe leaves a line in Nova's log, and every host sends them.
 _PROBE_SECONDS, _PROBE_AGAIN_SECONDS = 900.0, 10.0
 _STATUS_CLASSES = ("1xx", "2xx", "3xx", "4xx", "5xx", "other")
@@ -60,7 +60,9 @@ class Metrics(Collector):
     def serve(self, address: tuple[str, int], is_retry: bool = False) -> None:
         """Guests matter more than metrics, so an address that cannot be used is only tried again later."""
         try:
-            prometheus_client.start_http_server(address[1], address[0], self._registry)
+            server, _ = prometheus_client.start_http_server(address[1], address[0], self._registry)
+            # Any local user may connect, and each connection has a thread.
+            server.RequestHandlerClass.timeout = _CLIENT_SECONDS  # type: ignore[attr-defined]
         except (OSError, UnicodeError) as error:
             if not is_retry:
                 LOG.warning("no metrics until [doorstep] metrics_listen can be used: %s", error)

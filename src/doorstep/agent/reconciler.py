@@ -30,10 +30,12 @@ from doorstep.agent.plan.haproxy.syntax import Environment
 from doorstep.agent.plan.host import Plan, plan_host
 from doorstep.agent.plan.revocation import Connection, forbidden, reassigned_ports
 from doorstep.agent.plan.slots import SlotPool
+from doorstep.agent.plan.standby import plan_standby
 from doorstep.agent.snapshot import Port, Services, Snapshot
 from doorstep.common.config.settings import Settings
 from doorstep.common.contracts import paths, records
 from doorstep.common.contracts.devices import BRIDGE, GATEWAY_PORT, OUTER_PATCH
+from doorstep.common.contracts.report import Report
 from doorstep.common.contracts.troubles import Code, Trouble
 from doorstep.common.errors import HostError
 from doorstep.common.model.switch import Switch
@@ -45,6 +47,7 @@ from doorstep.common.system.state import StateDirectory
 
 _DRAIN_SECONDS = 10.0
 _AUDIT_SECONDS = 30.0
+_SNAPSHOT_SECONDS = 5.0
 
 
 class Outcome(Struct, frozen=True):
@@ -83,7 +86,8 @@ class Reconciler:
         # Connections were last checked under this plan.
         self._swept: Plan | None = None
         self._sweep_due: float | None = 0.0
-        self._audit_due = time.monotonic() + _AUDIT_SECONDS
+        self._started_at = time.monotonic()
+        self._audit_due = self._started_at + _AUDIT_SECONDS
         self._troubles: list[Trouble] = []
 
     def has_drifted(self) -> bool:
@@ -136,16 +140,19 @@ class Reconciler:
                 self._sweep_due = 0.0
         return Outcome(plan, unready, tuple(dict.fromkeys(self._troubles)))
 
-    def keep_daemons_up(self) -> tuple[Trouble, ...]:
-        """With no snapshot yet, run HAProxy and the responder from the files that the last agent left."""
+    def stand_by(self, switch: Switch | None, last: Report) -> Outcome:
+        """With no snapshot yet, keep what the last agent left serving, but not for a guest that has gone."""
         self._troubles = []
+        if switch and BRIDGE in switch.bridges:
+            with self._step(Code.FLOWS):
+                self._guard(switch, last)
         for code, driver in ((Code.HAPROXY, self.proxy), (Code.RESPONDER, self.responder)):
             with self._step(code):
                 if self.gateway.exists():
                     driver.revive()
                 if failure := driver.daemon.failure():
                     raise HostError(failure)
-        return tuple(self._troubles)
+        return Outcome(troubles=tuple(self._troubles))
 
     @contextlib.contextmanager
     def _step(self, code: Code) -> Iterator[None]:
@@ -155,13 +162,24 @@ class Reconciler:
         except (HostError, OSError) as error:
             self._troubles.append(Trouble(code, str(error)))
 
-    def _recover(self, switch: Switch) -> None:
+    def _guard(self, switch: Switch, last: Report) -> None:
+        pool, standby = self._slots or self._recover(switch), plan_standby(last, switch)
+        unknown = pool.cookies() - standby.kept - standby.lost
+        # The report can lag behind the flows. The snapshot that vouches for the rest usually comes at once.
+        is_overdue = time.monotonic() - self._started_at > _SNAPSHOT_SECONDS
+        self.tripwires.apply(standby.tripwires, is_whole=is_overdue or not unknown)
+        if doomed := pool.cookies() & standby.lost | (unknown if is_overdue else set()):
+            self._flows.withdraw(doomed)
+            self._slots = pool.without(doomed)
+
+    def _recover(self, switch: Switch) -> SlotPool:
         cookies = self._flows.switch.cookies() if BRIDGE in switch.bridges else []
         self._slots = SlotPool.recovered(cookies, {each.slot for each in self._connections()})
         self._confirmed = self._slots.assigned
         for name, each in switch.own_interfaces.items():
             if name.startswith(OUTER_PATCH):
                 self._steering_table(each.bridge)
+        return self._slots
 
     def _without_refused(self, snapshot: Snapshot) -> Snapshot:
         """Skip each port whose flows the switch refused, until the port changes or the next audit."""

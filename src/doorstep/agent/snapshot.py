@@ -35,9 +35,12 @@ class Port(Identity, frozen=True, kw_only=True):
     trunk: Trunk | None = None
     parent_port_id: str | None = None
 
+    @property
+    def bridge_port(self) -> BridgePort | None:
+        return self.ingress if isinstance(self.ingress, BridgePort) else None
+
     def skipped(self, reason: str) -> "Skipped":
-        bridge_port = self.ingress if isinstance(self.ingress, BridgePort) else None
-        return Skipped(self.port_id, reason, self.instance_id, self.interface, bridge_port)
+        return Skipped(self.port_id, reason, self.instance_id, self.interface, self.bridge_port)
 
 
 class Skipped(Struct, frozen=True):

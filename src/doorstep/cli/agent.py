@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 
-from doorstep.agent.loop import Agent, StateLostError
+from doorstep.agent.loop import Agent, RestartError
 from doorstep.common.config.loader import ConfigSource
 
 
@@ -15,7 +15,7 @@ def run(source: ConfigSource, _: argparse.Namespace) -> int:
     logging.getLogger("doorstep").setLevel(logging.DEBUG if agent.progress.settings.debug else logging.INFO)
     try:
         agent.run()
-    except StateLostError as error:
+    except RestartError as error:
         logging.warning("%s; starting afresh", error)
         os.execv(sys.executable, sys.orig_argv)
     return 0

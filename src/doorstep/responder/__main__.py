@@ -24,7 +24,7 @@ from aiohttp import web
 from doorstep import __version__
 from doorstep.common.contracts import paths
 from doorstep.common.contracts.table import Counters, ResponderSettings, Update
-from doorstep.common.system import netns
+from doorstep.common.system import netns, ownership
 from doorstep.common.system.state import StateDirectory
 from doorstep.responder.answers import LOG, complain
 from doorstep.responder.metadata import Metadata
@@ -60,7 +60,7 @@ def _open_as_root(directory: StateDirectory, known: LiveTable) -> _Opened:
     log_file = None
     if settings.access_log:
         try:
-            log_file = os.open(settings.access_log, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK, 0o640)
+            log_file = ownership.open_log(Path(settings.access_log))
         except OSError as error:
             LOG.error("no access log: %s: %s", settings.access_log, error.strerror)
     return _Opened(
@@ -152,7 +152,7 @@ def main() -> None:
     logging.getLogger("aiohttp").addHandler(_Unquoted())
     logging.getLogger("aiohttp").propagate = False
     ctypes.CDLL(None).prctl(_SET_NO_NEW_PRIVILEGES, 1, 0, 0, 0)
-    directory = StateDirectory(Path.cwd().parent)
+    directory = StateDirectory(Path.cwd().parent, Path.cwd().name)
     known = LiveTable.load((directory.read(paths.RESPONDER_TABLE) or b"").splitlines())
     if known is None:
         sys.exit(f"responder: the agent has not yet written {directory.path / paths.RESPONDER_TABLE}")

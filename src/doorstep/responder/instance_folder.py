@@ -8,13 +8,12 @@ import json
 import os
 import re
 import stat
-import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from doorstep.common.errors import InputError
-from doorstep.common.model import text
+from doorstep.common.model import text, toml
 
 SETTINGS = "instance.toml"
 USER_DATA = "user_data"
@@ -156,13 +155,7 @@ def _check_network_data(path: Path, document: object) -> None:
 
 
 def _parse_settings(content: bytes) -> dict[str, object]:
-    try:
-        written = tomllib.loads(text.decode(content))
-    except ValueError as error:
-        hint = "; it has no-break spaces, as text from web pages does" if b"\xc2\xa0" in content else ""
-        raise InputError(f"is not TOML: {error}{hint}") from None
-    except RecursionError:
-        raise InputError("is nested too deeply") from None
+    written = toml.parse(content)
     settings: dict[str, object] = {}
     for spelling, value in written.items():
         key = standard_name(spelling)

@@ -8,6 +8,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from doorstep.agent.host.handover import handing_over
 from doorstep.agent.plan.haproxy.config import ProxyConfig
@@ -23,7 +24,17 @@ LOG = logging.getLogger(__name__)
 _START_SECONDS = 10.0
 # Each edit of an existing entry walks the whole map, so past this many it is quicker to replace it.
 _MOST_EDITS = 100
+_LONGEST_PAUSE_SECONDS = 60.0
 _MAPS = (paths.GUESTS_MAP, paths.GRANTS_MAP)
+
+
+class _Refusal(NamedTuple):
+    """HAProxy did not take this configuration. The cause may pass, so it is offered again, ever less often."""
+
+    config: ProxyConfig
+    message: str
+    pause: float
+    retry_at: float
 
 
 class Proxy:
@@ -37,7 +48,8 @@ class Proxy:
         self._written: set[str] = set()
         self._synced: set[int] = set()
         self._loaded: ProxyConfig | None = None
-        self._refused: tuple[ProxyConfig, str] | None = None
+        self._silent: set[int] = set()
+        self._refused: _Refusal | None = None
 
     @property
     def files_are_current(self) -> bool:
@@ -45,11 +57,12 @@ class Proxy:
 
     @property
     def has_maps(self) -> bool:
-        """Every worker has confirmed the last maps."""
+        """The current worker has confirmed the last maps."""
         return bool(self._synced)
 
     def recheck(self) -> None:
         """Notice files that have gone, so that the next restart finds them."""
+        self._silent.clear()
         self._written = {name for name in self._written if (self._directory.path / name).exists()}
         needed = paths.HAPROXY_CONFIG, *(self._loaded.files if self._loaded else ())
         if not all((self._directory.path / name).exists() for name in needed):
@@ -64,11 +77,12 @@ class Proxy:
         synced, self._synced = self._synced, set()
         if not self.daemon.is_running():
             return
-        if synced and not any(old or new for old, new in edits.values()):
+        if synced and not self._silent and not any(old or new for old, new in edits.values()):
             self._synced = synced
             return
         processes = self._processes()
-        for worker in processes.workers:
+        self._silent.intersection_update(processes.old)
+        for worker in (each for each in processes.workers if each not in self._silent):
             try:
                 for name, (old, new) in edits.items():
                     if worker in synced and len(old) <= _MOST_EDITS:
@@ -76,31 +90,38 @@ class Proxy:
                     else:
                         self.master.replace_map(worker, name, self._maps[name])
             except HostError:
-                # An old worker may leave at any moment.
-                if worker in self._processes().workers:
+                if worker == processes.current:
                     raise
-        self._synced = set(processes.workers)
+                # An old worker may leave at any moment. It takes no new connection, so it need hold up no port.
+                self._silent.update({worker}.intersection(self._processes().old))
+        self._synced = set(processes.workers) - self._silent
+        if self._silent:
+            raise HostError(f"HAProxy's old worker {min(self._silent)} does not answer")
 
     def set_config(self, config: ProxyConfig) -> None:
         running = self.daemon.is_running()
         if running and (config is self._loaded or config == self._loaded):
             return
-        if self._refused and self._refused[0] == config:
+        refused = self._refused if self._refused and self._refused.config == config else None
+        if refused and time.monotonic() < refused.retry_at:
             self._restart_as_it_was(running)
-            raise HostError(self._refused[1])
+            raise HostError(refused.message)
         if running and self._loaded is None and self._runs(config):
             self._loaded = config
             return
         try:
             self._write_config(config)
-        except HostError:
+            if running:
+                with handing_over(self.master, self._directory, config):
+                    self._reload()
+        except HostError as error:
+            pause = min(2 * refused.pause, _LONGEST_PAUSE_SECONDS) if refused else 1.0
+            self._refused = _Refusal(config, str(error), pause, time.monotonic() + pause)
             self._restart_as_it_was(running)
             raise
-        if running:
-            with handing_over(self.master, self._directory, config):
-                self._reload()
-        else:
+        if not running:
             self._start()
+        self._refused = None
         self._loaded = config
         for path in (self._directory.path / paths.CERTIFICATES).iterdir():
             if f"{paths.CERTIFICATES}/{path.name}" not in config.files:
@@ -112,7 +133,7 @@ class Proxy:
             self.daemon.start()
 
     def end_sessions(self, peers: Sequence[tuple[str, int]]) -> None:
-        for worker in self._processes().workers:
+        for worker in set(self._processes().workers) - self._silent:
             self.master.end_sessions(worker, peers)
 
     def _write_map(self, name: str, old: Mapping[str, str], new: Mapping[str, str]) -> None:
@@ -149,8 +170,7 @@ class Proxy:
             complaint = without_quotations(str(error))
             if "+LUA" not in commands.run(["haproxy", "-vv"]):
                 complaint = "it was built without Lua"
-            self._refused = config, f"HAProxy refuses {self._directory.path / candidate}: {complaint}"
-            raise HostError(self._refused[1]) from None
+            raise HostError(f"HAProxy refuses {self._directory.path / candidate}: {complaint}") from None
         (self._directory.path / candidate).replace(self._directory.path / paths.HAPROXY_CONFIG)
 
     def _restart_as_it_was(self, running: bool) -> None:

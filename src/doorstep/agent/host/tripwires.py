@@ -1,7 +1,7 @@
-"""Keeps the planned tripwires standing in the local OVSDB's server, after the agent's exit too.
+"""Keeps the planned tripwires standing in the local OVSDB's server, however the agent ends.
 
-They fall with their connection. So an agent that exits leaves it to a keeper, a `cat`, which the next agent
-ends once its own tripwires stand.
+They fall with their connection. So each connection is shared with a keeper, a `sleep` that outlives the
+agent and never reads. The next agent ends it once its own tripwires stand.
 """
 
 import logging
@@ -11,6 +11,8 @@ from typing import Any
 
 from doorstep.agent.plan.tripwires import Tripwire
 from doorstep.common.config.settings import Settings
+from doorstep.common.contracts.paths import TRIPWIRES_LOCK
+from doorstep.common.contracts.troubles import Code, Trouble
 from doorstep.common.model.difference import difference
 from doorstep.common.model.switch import MAC_KEY, VM_KEYS
 from doorstep.common.ovsdb import bridge
@@ -27,65 +29,78 @@ class Tripwires:
         # Over TCP the server would probe the keeper, which cannot answer.
         beside = settings.ovs_rundir / "db.sock"
         remote = f"unix:{beside}" if not settings.ovsdb.startswith("unix:") and beside.exists() else settings.ovsdb
-        self._server = StandingOrders("Open_vSwitch", remote)
-        self._keeper = daemons.Mark(daemons.TRIPWIRE_KEEPER, directory)
-        self._keeper_is_needed = True
-        self._wanted: Mapping[str, Tripwire] | None = None
+        self._remote, self._server = remote, StandingOrders("Open_vSwitch", remote, TRIPWIRES_LOCK)
+        self._mark = daemons.Mark(daemons.TRIPWIRE_KEEPER, directory)
+        self._keeper: subprocess.Popen[bytes] | None = None
+        self._keeper_failure = ""
+        self._has_older_keepers = True
+        self._wanted: Mapping[str, Tripwire] = {}
+        self._is_whole = False
         self._placed: Mapping[str, Tripwire] = {}
         self._orders: dict[str, list[int]] = {}
 
-    def apply(self, wires: Mapping[str, Tripwire]) -> None:
-        is_first, self._wanted = self._wanted is None, wires
-        if self._server.connect():
-            self._start_afresh()
-        else:
-            self._place(wires, whole=is_first)
+    def apply(self, wires: Mapping[str, Tripwire], is_whole: bool = True) -> None:
+        """Until a set covers every guest that has flows, the last agent's tripwires stay too."""
+        self._wanted, self._is_whole = wires, is_whole
+        self._place()
 
     def run(self) -> None:
-        if self._server.connect():
-            self._start_afresh()
+        self._place()
         completed = self._server.take_completed()
         for name in (name for order in completed for name, orders in self._orders.items() if order in orders):
             LOG.warning("another VM took the MAC of %s before its flows were removed; its attachment was cut", name)
-        if self._keeper_is_needed and self._server.is_confirmed:
-            self._keeper_is_needed = False
-            self._keeper.end_processes()
+        if self._has_older_keepers and self._server.is_confirmed and self._keeper:
+            self._has_older_keepers = False
+            self._mark.end_processes(self._mark.processes() - {self._keeper.pid})
 
     def wait(self, poller: Any) -> None:
         self._server.wait(poller)
 
-    def leave_standing(self) -> None:
-        if not self._orders or (connection := self._server.flushed_socket()) is None:
-            return
-        self._keeper.end_processes()
-        connection.setblocking(True)
-        try:
-            subprocess.Popen(
-                ["cat"],
-                stdin=connection.fileno(),
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                cwd="/",
-                env=self._keeper.environment(),
-                start_new_session=True,
-            )
-        except OSError as error:
-            LOG.warning("no tripwire will stand until the next agent starts: %s", error)
+    def troubles(self) -> list[Trouble]:
+        if not self._wanted:
+            return []
+        if self._server.connection() is None:
+            return [Trouble(Code.TRIPWIRES_DOWN, f"no tripwire stands, for want of a connection to {self._remote}")]
+        reason = self._server.failure or self._keeper_failure
+        return [Trouble(Code.TRIPWIRES_DOWN, f"tripwires cannot be relied on: {reason}")] if reason else []
 
-    def _start_afresh(self) -> None:
-        self._placed, self._orders = {}, {}
-        if self._wanted is not None:
-            self._place(self._wanted, whole=True)
+    def flush(self) -> None:
+        """Send the server all that is still queued, before the agent exits."""
+        self._server.flush()
 
-    def _place(self, wires: Mapping[str, Tripwire], whole: bool) -> None:
-        (gone, come), self._placed = difference(self._placed, wires), wires
-        outdated = [order for name in gone for order in self._orders.pop(name)]
-        for name, wire in come.items():
-            self._orders[name] = [self._server.place(each) for each in transactions(wire)]
-        for order in outdated:
-            self._server.cancel(order)
-        if whole:
+    def _place(self) -> None:
+        if self._server.connect():
+            self._placed, self._orders, self._has_older_keepers = {}, {}, True
+            if self._keeper:
+                # Its connection is dead, or has tripwires that are no longer kept up to date.
+                self._keeper.kill()
+                self._keeper.wait()
+        if (self._wanted or self._is_whole) and (self._keeper is None or self._keeper.poll() is not None):
+            self._start_keeper()
+        if self._placed is not self._wanted:
+            (gone, come), self._placed = difference(self._placed, self._wanted), self._wanted
+            outdated = [order for name in gone for order in self._orders.pop(name)]
+            for name, wire in come.items():
+                self._orders[name] = [self._server.place(each) for each in transactions(wire)]
+            for order in outdated:
+                self._server.cancel(order)
+        if self._is_whole:
             self._server.ask_confirmation()
+
+    def _start_keeper(self) -> None:
+        if connection := self._server.connection():
+            quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "cwd": "/"}
+            try:
+                self._keeper = subprocess.Popen(
+                    ["sleep", "infinity"],
+                    stdin=connection.fileno(),
+                    env=self._mark.environment(),
+                    start_new_session=True,
+                    **quiet,
+                )
+                self._keeper_failure = ""
+            except OSError as error:
+                self._keeper_failure = f"they would fall with the agent, since `sleep` cannot be run: {error.strerror}"
 
 
 def transactions(wire: Tripwire) -> list[list[Operation]]:

@@ -12,7 +12,7 @@ from doorstep.agent.plan.haproxy.config import ProxyConfig, proxy_config
 from doorstep.agent.plan.haproxy.syntax import Environment
 from doorstep.agent.plan.ports import PlannedPorts, PortPlan, plan_ports
 from doorstep.agent.plan.slots import SlotPool
-from doorstep.agent.plan.tripwires import Tripwire, plan_tripwires
+from doorstep.agent.plan.tripwires import Guarded, Tripwire, plan_tripwires
 from doorstep.agent.snapshot import Services, Skipped, Snapshot
 from doorstep.common.contracts.devices import GATEWAY_PORT, Attachment, SwitchPort
 from doorstep.common.contracts.table import ChannelEntry, ResponderSettings, Table
@@ -53,6 +53,12 @@ def plan_host(
     flows = {port_id: each.flows for port_id, each in planned.ports.items()}
     if (gateway := switch.own_interfaces.get(GATEWAY_PORT)) and gateway.is_open and gateway.ofport:
         flows[SHARED] = gateway_flows(gateway.ofport)
+    guarded = [
+        Guarded(each.port.interface, each.port.mac, each.port.bridge_port, each.attachment.inner)
+        for each in ports
+        if each.port.interface
+    ]
+    strangers = {each.interface for each in planned.skipped.values() if each.waiting}
     return Plan(
         ports=planned.ports,
         skipped=planned.skipped,
@@ -66,7 +72,7 @@ def plan_host(
         table=Table(responder_settings, {each.key: each.entry for each in ports}, planned.trunks, channels, grants),
         flows=flows,
         steering=_steering(planned, attachments, switch),
-        tripwires=plan_tripwires(ports, switch),
+        tripwires=plan_tripwires(guarded, switch, strangers),
     )
 
 

@@ -6,11 +6,10 @@ attachment off br-doorstep. The agent puts it back, with the right flows, when i
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from msgspec import Struct
 
-from doorstep.agent.plan.ports import PortPlan
 from doorstep.common.contracts.devices import BridgePort
 from doorstep.common.model.switch import Switch
 
@@ -29,24 +28,40 @@ class Tripwire(Struct, frozen=True):
     attachment: int
 
 
-def plan_tripwires(ports: Iterable[PortPlan], switch: Switch) -> dict[str, Tripwire]:
-    """Return the tripwires by the name of the guest's interface."""
-    plugged = [(each, found) for each in ports if (found := switch.interfaces.get(each.port.interface or ""))]
-    # Guests of other networks may rightly have the same MAC.
-    rows_by_mac = defaultdict(list)
-    for each, interface in plugged:
-        rows_by_mac[each.port.mac].append(interface.uuid)
+class Guarded(Struct, frozen=True):
+    """A tripwire is planned from this much of a port."""
+
+    interface: str
+    mac: str
+    bridge_port: BridgePort | None
+    # This is the attachment's end on br-doorstep.
+    attachment: str
+
+
+def plan_tripwires(ports: Iterable[Guarded], switch: Switch, strangers: Container[str | None]) -> dict[str, Tripwire]:
+    """Return the tripwires by the name of the guest's interface.
+
+    An interface that has the guest's MAC already is on another network or bridge, and trips nothing.
+    The port of each of `strangers` is not known yet, so it may well be the guest's successor.
+    """
+    by_mac: dict[tuple[str, int | None], list[int]] = defaultdict(list)
+    for name, each in switch.interfaces.items():
+        if each.attached_mac and name not in strangers:
+            by_mac[each.attached_mac, None].append(each.uuid)
+            by_mac[each.attached_mac, each.ofport or 0].append(each.uuid)
     wires = {}
-    for each, interface in plugged:
-        port, rows = each.port, rows_by_mac[each.port.mac]
-        if attachment := switch.own_interfaces.get(each.attachment.inner):
+    for port in ports:
+        interface, attachment = switch.interfaces.get(port.interface), switch.own_interfaces.get(port.attachment)
+        if interface and attachment:
+            mac, ofport = interface.attached_mac or port.mac, port.bridge_port.ofport if port.bridge_port else None
+            rows = by_mac.get((mac, ofport), ())
             wires[interface.name] = Tripwire(
                 interface=interface.uuid,
                 owner_key=interface.vm_key if interface.vm_id else "iface-id",
                 owner=interface.vm_id or interface.iface_id,
-                mac=interface.attached_mac or port.mac,
-                twins=tuple(sorted(set(rows) - {interface.uuid})) if len(rows) > 1 else (),
-                ofport=port.ingress.ofport if isinstance(port.ingress, BridgePort) else None,
+                mac=mac,
+                twins=tuple(sorted([row for row in rows if row != interface.uuid])),
+                ofport=ofport,
                 attachment=attachment.port_uuid,
             )
     return wires

@@ -4,6 +4,7 @@ Each of them changes without a restart, and a bad change leaves the last good va
 """
 
 import logging
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -22,6 +23,7 @@ from doorstep.common.model.channels import Channel, Credentials, Endpoint
 from doorstep.common.system.state import StateDirectory
 
 LOG = logging.getLogger(__name__)
+_RETRY_SECONDS = 2.0
 _NEED_RESTART = (
     *("state_path", "driver", "ovsdb", "ovs_rundir", "southbound"),
     *("manage_services", "user", "metrics_listen", "debug"),
@@ -38,7 +40,9 @@ class Inputs:
         self.extra_names: list[str] = []
         self._config = config
         self._config_watch, self._secrets_watch = FileWatch(), FileWatch()
+        self._config_files = config.with_content()
         self._config_trouble: Trouble | None = None
+        self._retry_at = 0.0
         self._file = ChannelsFile(directory)
         self._nova_credentials = credentials.for_nova(settings.nova)
         self._credentials: dict[tuple[object, ...], Credentials] = {}
@@ -55,11 +59,18 @@ class Inputs:
         self.troubles: list[Trouble] = []
 
     def read_again(self) -> None:
+        """Take the files as they are, even if one has gone."""
+        self._config_files = set()
         self._config_watch.forget()
         self._secrets_watch.forget()
 
     def services(self, api_record: str | None) -> Services:
         """Return the same object until something changes."""
+        # A read that failed is repeated, since its cause need not be in these files.
+        is_refused = self._config_trouble is not None and self._config_trouble.code == Code.CONFIG_REFUSED
+        if is_refused and time.monotonic() >= self._retry_at:
+            self._retry_at = time.monotonic() + _RETRY_SECONDS
+            self._config_watch.retry()
         if self._config_watch.has_changed(self._config.paths()):
             self._reload_settings()
         self._file.follow(self.settings.channels_file)
@@ -81,13 +92,17 @@ class Inputs:
         return self._services
 
     def _reload_settings(self) -> None:
+        present = self._config.with_content()
         try:
+            if gone := self._config_files - present:
+                raise InputError(f"{min(gone)} is missing or empty; if that is meant, reload the agent with SIGHUP")
             fresh = self._config.load()
             if fresh.nova != self.settings.nova:
                 self._nova_credentials = credentials.for_nova(fresh.nova)
         except InputError as error:
             self._config_trouble = Trouble(Code.CONFIG_REFUSED, f"{error} (the last good options stay in force)")
             return
+        self._config_files = present
         fixed = {name: getattr(self.settings, name) for name in _NEED_RESTART}
         waiting = [name for name, value in fixed.items() if getattr(fresh, name) != value]
         message = f"restart the agent to apply the changed options ({', '.join(waiting)})"

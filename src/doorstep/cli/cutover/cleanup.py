@@ -17,7 +17,7 @@ from doorstep.common.errors import DoorstepError, HostError, InputError
 from doorstep.common.model.switch import Interface, Switch
 from doorstep.common.ovsdb import bridge, southbound
 from doorstep.common.ovsdb.database import Operation, edit_map, is_row
-from doorstep.common.ovsdb.local import AGENT_LOCK, LocalDatabase
+from doorstep.common.ovsdb.local import LocalDatabase
 from doorstep.common.system import links, stock_agent
 from doorstep.common.system.daemons import HAPROXY, RESPONDER, TRIPWIRE_KEEPER, Daemon, Mark, Program
 from doorstep.common.system.gateway import Gateway
@@ -38,7 +38,7 @@ def clean_up(settings: Settings, say: Callable[[str], None]) -> None:
         if directory.path.is_dir():
             _require_within_reach(directory)
             _stop(_AGENT, directory, held, say)
-        if not local.database.acquire(AGENT_LOCK):
+        if not local.database.acquire(paths.AGENT_LOCK):
             raise HostError("an agent with another state_path is running here; give cleanup that agent's --config-file")
         switch = local.connect()
         _remove_steering(settings, switch, say)
@@ -52,9 +52,12 @@ def clean_up(settings: Settings, say: Callable[[str], None]) -> None:
             Mark(name, directory).end_processes()
         _remove_devices(settings, say)
         _restore_liveness(settings, directory, switch, say)
-        if directory.path.is_dir():
-            shutil.rmtree(directory.path)
-            say(f"removed {directory.path}")
+        for folder in (directory.refuge, directory.usual):
+            if folder.is_dir() and not folder.is_symlink():
+                shutil.rmtree(folder)
+                say(f"removed {folder}")
+        with contextlib.suppress(OSError):
+            directory.refuge.parent.rmdir()
 
 
 def _require_within_reach(directory: StateDirectory) -> None:

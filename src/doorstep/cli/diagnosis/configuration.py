@@ -94,7 +94,7 @@ def _check_channels(settings: Settings, findings: Findings) -> None:
 
 
 def _check_mentions(mentions: Sequence[Mention], findings: Findings) -> None:
-    others = []
+    others, places = [], {(each.section, each.key) for each in mentions}
     for mention in mentions:
         home = _HOMES.get(mention.key)
         if home == mention.section or (mention.section, mention.key) in _ALSO_READ:
@@ -102,7 +102,7 @@ def _check_mentions(mentions: Sequence[Mention], findings: Findings) -> None:
         if mention.key in NO_EFFECT:
             findings.notes.append(f"{mention} has no effect: {NO_EFFECT[mention.key]}")
         elif home and (mention.key not in _COMMON_WORDS or _is_like(mention.section, ["doorstep"])):
-            if any((each.section, each.key) == (home, mention.key) for each in mentions):
+            if (home, mention.key) in places:
                 findings.notes.append(f"{mention} has no effect: the one in [{home}] is read")
             else:
                 findings.errors.append(f"{mention} is not read there; it belongs in [{home}]")

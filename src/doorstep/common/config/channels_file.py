@@ -1,13 +1,10 @@
 """The format of `channels_file`: TOML, with one [channels.NAME] table for each channel."""
 
-import re
-import tomllib
-import unicodedata
 from pathlib import Path
 
 from doorstep.common.config import files
 from doorstep.common.errors import InputError
-from doorstep.common.model import text
+from doorstep.common.model import text, toml
 from doorstep.common.model.channels import MAX_CHANNELS, Channel, ChannelError, parse_channel
 
 MAX_BYTES = 4 * 2**20
@@ -30,11 +27,7 @@ def parse_channels_file(data: bytes) -> tuple[Channel, ...]:
     """Return all of the file's channels or raise an error, since a file is never taken in part."""
     if len(data) > MAX_BYTES:
         raise InputError(f"the file is larger than {MAX_BYTES // 2**20} MiB")
-    content = text.decode(data)
-    try:
-        document = tomllib.loads(content)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"not valid TOML: {error}{_lookalike(content, str(error))}") from None
+    document = toml.parse(data)
     if not document:
         raise EmptyFileError("the file is empty; to close every channel, leave the one line [channels]")
     tables: list[tuple[str, object]] = []
@@ -54,12 +47,3 @@ def parse_channels_file(data: bytes) -> tuple[Channel, ...]:
             taken = f"{channel.transport.upper()} port {channel.port} is taken by channel {other.name!r}"
             raise ChannelError(channel.name, "port", taken)
     return tuple(by_socket.values())
-
-
-def _lookalike(content: str, complaint: str) -> str:
-    """Text pasted from a web page can hold spaces and quotes that only look like TOML's."""
-    place = re.search(r"at line (\d+), column (\d+)", complaint)
-    character = content.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else ""
-    if character.isascii():
-        return ""
-    return f"; the character there is {unicodedata.name(character, ascii(character))}, so type it again"

@@ -20,11 +20,12 @@ class FileWatch:
         self._accepted: dict[Path, _Stamp] | None = None
         self._seen: dict[Path, _Stamp] = {}
         self._seen_at = 0.0
+        self._is_retry = False
 
     def has_changed(self, paths: Iterable[Path]) -> bool:
-        """True once for each change, when the files have come to rest. A new list is a change at once."""
+        """Return True once for each change, when the files have come to rest. A new list is a change at once."""
         stamps = {path: _stamp(path) for path in paths}
-        if stamps == self._accepted:
+        if stamps == self._accepted and not self._is_retry:
             return False
         if stamps != self._seen:
             self._seen, self._seen_at = stamps, time.monotonic()
@@ -33,8 +34,12 @@ class FileWatch:
             return False
         if any(map(is_being_written, edited)):
             return False
-        self._accepted = stamps
+        self._accepted, self._is_retry = stamps, False
         return True
+
+    def retry(self) -> None:
+        """Report a change again, as soon as the files are at rest."""
+        self._is_retry = True
 
     def forget(self) -> None:
         """Make the next call report a change."""
@@ -42,7 +47,7 @@ class FileWatch:
 
 
 def read(path: Path, limit: int) -> bytes:
-    """At most limit + 1 bytes, so that the caller can tell a file that is too large."""
+    """Read at most limit + 1 bytes, so that the caller can tell a file that is too large."""
     try:
         # A FIFO must not block the agent.
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:

@@ -3,8 +3,9 @@
 import logging
 import os
 import re
+import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,8 +21,14 @@ from doorstep.common.model.channels import Endpoint, parse_endpoint, parse_host
 
 DEFAULT_FILE = Path("/etc/doorstep/doorstep.conf")
 MAX_BYTES = 2**20
+MAX_LINE_LENGTH = 16384
+MAX_OPTIONS = 5000
+# Each $ can multiply the length of a value, and of the values that refer to it.
+MAX_REFERENCES = 16
+_REPLACEMENT_SECONDS = 3.0
 
-_SECTION = re.compile(r"\s*\[\s*([^\]]*?)\s*\]\s*([#;].*)?")
+_NAMES = {option.name for options in OPTIONS.values() for option in options}
+_SECTION = re.compile(r"\s*\[([^\]]*)\]\s*([#;].*)?")
 _ASSIGNMENT = re.compile(r"\s*([\w.-]+)\s*=(.*)")
 _REMOTE = re.compile(r"unix:.+|(tcp|ssl):.+:[0-9]{1,5}")
 Value = TypeVar("Value")
@@ -52,6 +59,20 @@ class ConfigSource:
             return [DEFAULT_FILE] if DEFAULT_FILE.exists() else []
         return [*self.files, *(path for folder in self.directories for path in sorted(folder.glob("*.conf")))]
 
+    def with_content(self) -> set[Path]:
+        """Return the files that are there and not empty."""
+        found = set()
+        for path in self.paths():
+            with suppress(OSError):
+                if os.path.getsize(path):
+                    found.add(path)
+        return found
+
+    def wait_for_content(self) -> None:
+        deadline = time.monotonic() + _REPLACEMENT_SECONDS
+        while len(self.with_content()) < max(len(self.paths()), 1) and time.monotonic() < deadline:
+            time.sleep(0.05)
+
     def load(self) -> Settings:
         return self.load_with_mentions()[0]
 
@@ -62,12 +83,15 @@ class ConfigSource:
         mentions: list[Mention] = []
         cleaned = [_clean(path, mentions) for path in self.paths()]
         _refuse_unknown(mentions)
+        _refuse_runaway_references("".join(cleaned))
         return _settings(_Reader(_parse(cleaned), mentions)), mentions
 
 
 def _clean(path: Path, mentions: list[Mention]) -> str:
     """oslo.config takes neither a BOM, nor an indented or upper-case key, so tidy those first."""
     try:
+        if path.is_fifo() and path.suffix == ".conf":
+            raise InputError("it is a pipe, not a file")
         with open(path, "rb") as file:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
@@ -80,8 +104,12 @@ def _clean(path: Path, mentions: list[Mention]) -> str:
     section, in_value = None, False
     for index, line in enumerate(lines):
         continues = in_value and line[:1].isspace() and bool(line.strip())
-        if (header := _SECTION.fullmatch(line)) and header[1]:
-            section, in_value = "DEFAULT" if header[1].upper() == "DEFAULT" else header[1].lower(), False
+        if len(line) > MAX_LINE_LENGTH:
+            raise InputError(f"{path}, line {index + 1}: the line is longer than {MAX_LINE_LENGTH} characters")
+        if len(mentions) > MAX_OPTIONS:
+            raise InputError(f"{path}, line {index + 1}: more than {MAX_OPTIONS} options are set")
+        if (header := _SECTION.fullmatch(line)) and (name := header[1].strip().lower()):
+            section, in_value = "DEFAULT" if name == "default" else name, False
             lines[index] = f"[{section}]"
         elif not line.strip() or line.lstrip()[0] in "#;":
             lines[index], in_value = "", False
@@ -104,6 +132,16 @@ def _refuse_unknown(mentions: Sequence[Mention]) -> None:
         if mention.section == "doorstep" and home != "doorstep":
             hint = f"; it belongs in [{home}]" if home else text.suggestion(mention.key, homes)
             raise InputError(f"{mention} is unknown{hint}")
+
+
+def _refuse_runaway_references(content: str) -> None:
+    values = re.findall(rf"^(?:{'|'.join(_NAMES)}) =(.*(?:\n[ \t].*)*)", content, re.MULTILINE)
+    if sum(len(re.findall(r"\$[{\w]", value.replace("$$", ""))) for value in values) > MAX_REFERENCES:
+        raise InputError(
+            f"the options refer to each other with $ more than {MAX_REFERENCES} times; write $$ for a dollar"
+        )
+    if any(len(value) > MAX_LINE_LENGTH for value in values):
+        raise InputError(f"an option's value is longer than {MAX_LINE_LENGTH} characters")
 
 
 def _parse(contents: Sequence[str]) -> Any:

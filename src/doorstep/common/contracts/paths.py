@@ -1,4 +1,4 @@
-"""The names of the files, sockets and locks in the state folder."""
+"""The names of the files and sockets in the state folder, and of the locks."""
 
 AGENT_SOCKET = "agent.sock"
 HAPROXY_CONFIG = "haproxy.cfg"
@@ -27,3 +27,8 @@ RELAY_SOCKET = "relay.sock"
 
 # While `doorstep takeover` has this lock, the agent may start beside a stock agent.
 TAKEOVER_LOCK = "takeover"
+
+# The agent takes this lock in the local OVSDB, so that two agents with different state folders meet.
+AGENT_LOCK = "doorstep_agent"
+# The OVSDB connection that holds the tripwires has this lock, so anyone can see whether they stand.
+TRIPWIRES_LOCK = "doorstep_tripwires"

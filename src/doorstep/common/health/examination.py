@@ -1,5 +1,6 @@
 """Checks the agent's report against the host as it is now."""
 
+import contextlib
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -16,6 +17,7 @@ from doorstep.common.contracts.table import Counters
 from doorstep.common.contracts.troubles import Code, Trouble
 from doorstep.common.errors import HostError
 from doorstep.common.health import agent_report, backends, probe
+from doorstep.common.ovsdb import local
 from doorstep.common.system import links, netns
 from doorstep.common.system.haproxy_master import Master
 from doorstep.common.system.openflow import BridgeFlows
@@ -57,6 +59,7 @@ class Examination:
             self._check_backends(check_secret)
         if live is None:
             self._troubles.insert(0, self._agent_down())
+            self._check_tripwires()
         elif not live.has_plan and not live.troubles:
             self._add(Code.STARTING, "the agent is still reading its databases")
         checked = replace(
@@ -89,6 +92,14 @@ class Examination:
         served = len(self._ready())
         effect = f"; the ports that it set up ({served}) are still served, but no change is followed" if served else ""
         return Trouble(Code.AGENT_DOWN, f"the agent {what}{effect}")
+
+    def _check_tripwires(self) -> None:
+        """A running agent reports on them itself."""
+        with contextlib.suppress(HostError):
+            if any(port.interface for port in self._ready()) and not local.tripwires_stand(self._settings.ovsdb):
+                self._add(
+                    Code.TRIPWIRES_DOWN, "no tripwire stands, so a new VM could get an old one's data; start the agent"
+                )
 
     def _check_daemons(self, namespace: str) -> None:
         try:
@@ -171,5 +182,5 @@ class Examination:
 
 def _networks(ports: list[PlannedPort]) -> tuple[NetworkStatus, ...]:
     attachments = {port.network_id: port.attachment.outer for port in ports}
-    local, ready = Counter(port.network_id for port in ports), Counter(port.network_id for port in ports if port.ready)
-    return tuple(NetworkStatus(each, attachments[each], local[each], ready[each]) for each in sorted(attachments))
+    total, ready = Counter(port.network_id for port in ports), Counter(port.network_id for port in ports if port.ready)
+    return tuple(NetworkStatus(each, attachments[each], total[each], ready[each]) for each in sorted(attachments))

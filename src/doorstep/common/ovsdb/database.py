@@ -27,7 +27,7 @@ Clauses = list[Any]
 Callback = Callable[[list[Any] | None], None]
 
 LOG = logging.getLogger(__name__)
-framing.install()
+_FIRST_HANDSHAKE_MS, _LONGEST_HANDSHAKE_MS = 2000, 60000
 
 
 def use_tls(private_key: Path, certificate: Path, ca_file: Path) -> None:
@@ -101,6 +101,7 @@ class Database:
         probe_interval: int | None = None,
         retry_ms: tuple[int, int] = (100, 200),
     ) -> None:
+        framing.install()
         self.remotes = ",".join(remotes)
         # The last rows seen stay here while the server is away.
         self.rows: dict[str, dict[int, Row]] = {table: {} for table in columns}
@@ -110,6 +111,7 @@ class Database:
         self._probe_interval, self._retry_ms = probe_interval, retry_ms
         self._session = ovs.jsonrpc.Session.open_multiple(list(remotes), probe_interval=probe_interval)
         self._asked_at = -1
+        self._handshake_ms = _FIRST_HANDSHAKE_MS
         self._idl: _Idl | None = None
         self._requests: list[_Request] = []
         self._changed: set[tuple[str, int]] = set()
@@ -122,6 +124,7 @@ class Database:
     def run(self) -> None:
         # A short, random delay: service must return soon, and not on all hosts in the same instant.
         self._session.reconnect.min_backoff = self._session.reconnect.max_backoff = random.randint(*self._retry_ms)
+        self._allow_slow_handshake()
         try:
             if self._idl is None:
                 self._fetch_schema()
@@ -194,6 +197,16 @@ class Database:
 
     def close(self) -> None:
         self._session.close()
+
+    def _allow_slow_handshake(self) -> None:
+        """The library's back-off is also its time limit for connecting. That limit doubles each time it runs out."""
+        reconnect = self._session.reconnect
+        if reconnect.is_connected():
+            self._handshake_ms = _FIRST_HANDSHAKE_MS
+        elif reconnect.state is reconnect.ConnectInProgress:
+            reconnect.backoff = self._handshake_ms
+            if ovs.timeval.msec() >= reconnect.state_entered + self._handshake_ms:
+                self._handshake_ms = min(2 * self._handshake_ms, _LONGEST_HANDSHAKE_MS)
 
     def _fetch_schema(self) -> None:
         self._session.run()

@@ -1,13 +1,13 @@
 """Reads the local Open vSwitch database as a Switch."""
 
+import contextlib
 from collections.abc import Mapping
 
+from doorstep.common.contracts.paths import TRIPWIRES_LOCK
 from doorstep.common.contracts.records import FACTS_KEY, READY_KEY
 from doorstep.common.model.switch import MAC_KEY, OWNER_KEY, VM_KEYS, Bridge, Interface, Switch
 from doorstep.common.ovsdb.database import Database, Row
 
-# The agent takes this lock in the database, so that two agents with different state folders meet.
-AGENT_LOCK = "doorstep_agent"
 _COLUMNS = {
     "Open_vSwitch": ["external_ids"],
     "Bridge": ["name", "ports", "datapath_type", "fail_mode"],
@@ -33,6 +33,11 @@ class LocalDatabase:
         self.database.block_until(lambda: self.switch() is not None, timeout)
         assert self._switch is not None
         return self._switch
+
+
+def tripwires_stand(remote: str) -> bool:
+    with contextlib.closing(Database("Open_vSwitch", [remote], {"Open_vSwitch": ["next_cfg"]})) as database:
+        return not database.acquire(TRIPWIRES_LOCK)
 
 
 def read_switch(rows: Mapping[str, Mapping[int, Row]]) -> Switch:

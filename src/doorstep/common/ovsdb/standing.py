@@ -4,7 +4,6 @@ They last as long as their connection, whether or not anyone reads from it.
 """
 
 import itertools
-import logging
 import socket
 import time
 from collections.abc import Sequence
@@ -14,27 +13,29 @@ import ovs.jsonrpc
 
 from doorstep.common.ovsdb.database import Operation
 
-LOG = logging.getLogger(__name__)
 _RETRY_MS = 100
 _FLUSH_SECONDS = 2.0
 
 
 class StandingOrders:
-    def __init__(self, name: str, remote: str) -> None:
-        self._name = name
+    def __init__(self, name: str, remote: str, lock: str) -> None:
+        self._name, self._lock = name, lock
         self._session = ovs.jsonrpc.Session.open(remote)
         self._session.reconnect.set_backoff(_RETRY_MS, _RETRY_MS)
         self._serials = itertools.count()
         self._connection = self._barrier = -1
-        # The server has read all that was placed before the last call of `ask_confirmation`.
+        # The server has read all that was placed on this connection before `ask_confirmation`.
         self.is_confirmed = False
+        # This is the server's complaint about a transaction on this connection, if it had one.
+        self.failure = ""
 
     def connect(self) -> bool:
-        """Never blocks. True when there is a new connection, which holds no orders yet."""
+        """Return True when there is a new connection, which holds no orders yet. This never blocks."""
         self._session.run()
         if not self._session.is_connected() or self._connection == self._session.get_seqno():
             return False
-        self._connection, self.is_confirmed = self._session.get_seqno(), False
+        self._connection, self._barrier, self.is_confirmed, self.failure = self._session.get_seqno(), -1, False, ""
+        self._request("lock", [self._lock])
         return True
 
     def place(self, operations: Sequence[Operation]) -> int:
@@ -44,7 +45,8 @@ class StandingOrders:
         self._session.send(ovs.jsonrpc.Message.create_notify("cancel", [order]))
 
     def ask_confirmation(self) -> None:
-        self._barrier = self._request("echo", [])
+        if self._barrier < 0:
+            self._barrier = self._request("echo", [])
 
     def take_completed(self) -> list[int]:
         completed = []
@@ -53,7 +55,7 @@ class StandingOrders:
                 self.is_confirmed = True
             elif isinstance(reply.result, list):
                 if errors := [each for each in reply.result if each and "error" in each]:
-                    LOG.warning("a standing OVSDB transaction failed: %s", errors[0])
+                    self.failure = f"the database refused one: {errors[0]}"
                 else:
                     completed.append(reply.id)
         return completed
@@ -62,14 +64,16 @@ class StandingOrders:
         self._session.wait(poller)
         self._session.recv_wait(poller)
 
-    def flushed_socket(self) -> socket.socket | None:
-        """The connection, once all has been sent over it. None if that does not happen soon."""
+    def connection(self) -> socket.socket | None:
+        """Return the connection that holds the orders, if it is up."""
+        is_up = self._session.is_connected() and self._connection == self._session.get_seqno()
+        return self._session.rpc.stream.socket if is_up else None
+
+    def flush(self) -> None:
         deadline = time.monotonic() + _FLUSH_SECONDS
         while self._session.get_backlog() and time.monotonic() < deadline:
             time.sleep(0.01)
             self._session.run()
-        is_whole = self._session.is_connected() and self._connection == self._session.get_seqno()
-        return self._session.rpc.stream.socket if is_whole and not self._session.get_backlog() else None
 
     def _request(self, method: str, parameters: list[Any]) -> int:
         message = ovs.jsonrpc.Message.create_request(method, parameters)

@@ -8,12 +8,10 @@ import re
 import resource
 import select
 import signal
-import socket
-import struct
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,7 +19,7 @@ from doorstep.common import syscalls
 from doorstep.common.contracts import paths
 from doorstep.common.errors import HostError, InputError
 from doorstep.common.system import commands
-from doorstep.common.system.state import StateDirectory
+from doorstep.common.system.state import StateDirectory, peer_credentials
 
 LOG = logging.getLogger(__name__)
 _MOST_DESCRIPTORS = 262144
@@ -35,7 +33,7 @@ TRIPWIRE_KEEPER = "tripwires"
 class Program:
     name: str
     control_socket: str
-    # Run in the state folder.
+    # The command runs in the state folder.
     command: Callable[[], list[str]]
 
 
@@ -72,24 +70,29 @@ def descriptor_limit() -> int:
 
 
 class Mark:
-    """Tells a process that we started by its environment, where a lock cannot."""
+    """A variable in its environment tells a process that Doorstep started, where a lock cannot."""
 
     def __init__(self, name: str, directory: StateDirectory) -> None:
-        self._value = f"{name} {directory.path}"
+        self._value = f"{name} {directory.usual}"
 
     def environment(self) -> dict[str, str]:
         return {**{key: value for key, value in os.environ.items() if key != "NOTIFY_SOCKET"}, _MARK: self._value}
 
-    def end_processes(self) -> None:
-        mark = os.fsencode(f"{_MARK}={self._value}")
-        for process in Path("/proc").glob("[0-9]*"):
-            with (
-                contextlib.suppress(OSError),
-                open(syscalls.pidfd_open(int(process.name)), "rb", buffering=0) as handle,
-            ):
-                if mark in (process / "environ").read_bytes().split(b"\0"):
+    def processes(self) -> set[int]:
+        return {int(name) for name in os.listdir("/proc") if name.isdigit() and self._is_on(int(name))}
+
+    def end_processes(self, among: Iterable[int] | None = None) -> None:
+        for pid in self.processes() if among is None else among:
+            with contextlib.suppress(OSError), open(syscalls.pidfd_open(pid), "rb", buffering=0) as handle:
+                # The number may have passed to another process before it was opened.
+                if self._is_on(pid):
                     syscalls.pidfd_send_signal(handle.fileno(), signal.SIGKILL)
                     select.select([handle], [], [], 1)
+
+    def _is_on(self, pid: int) -> bool:
+        with contextlib.suppress(OSError):
+            return os.fsencode(f"{_MARK}={self._value}") in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
+        return False
 
 
 class Daemon:
@@ -122,7 +125,7 @@ class Daemon:
         return f"{self.program.name} does not start: {self._last_words}" if self._last_words else None
 
     def start(self) -> None:
-        """Does nothing if it is running. One that keeps failing is tried ever less often."""
+        """Start the program unless it is running. One that keeps failing is tried ever less often."""
         if time.monotonic() < self._started_at + min(self._failed_starts**2 / 10, _MOST_RESTART_SECONDS):
             return
         # This keeps the last attempt's words, whose log is about to be replaced.
@@ -167,13 +170,12 @@ class Daemon:
         return " ".join((without_quotations(words) if "parsing [" in words else words).split())[:600]
 
     def pid(self) -> int | None:
-        """None also when it runs in another container."""
+        """Return None if the program does not run, or runs in another container."""
         try:
             with self._directory.connect(self.program.control_socket, 1.0) as connection:
-                credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+                return peer_credentials(connection)[0] or None
         except OSError:
             return None
-        return int(struct.unpack("iII", credentials)[0]) or None
 
     def stop(self) -> None:
         deadline = time.monotonic() + 5

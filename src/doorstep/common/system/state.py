@@ -1,4 +1,7 @@
-"""The folder below state_path. Only root can enter it.
+"""The state folder, which only root can enter.
+
+It is `doorstep` below state_path. If another account controls state_path, as Neutron's does in a stock
+agent's options, it is a folder below /var/lib/doorstep instead.
 
 Nothing in it is needed to start: the agent can rebuild all of it but the last good channels file.
 """
@@ -7,23 +10,36 @@ import contextlib
 import fcntl
 import os
 import socket
-import stat
+import struct
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from doorstep.common.contracts.paths import CERTIFICATES, JAIL
 from doorstep.common.errors import HostError
+from doorstep.common.system.ownership import is_roots_folder, only_root_controls
+
+_REFUGES = Path("/var/lib/doorstep")
 
 
 class StateDirectory:
-    def __init__(self, state_path: Path) -> None:
-        self.path = state_path / "doorstep"
+    def __init__(self, state_path: Path, name: str = "doorstep") -> None:
+        self.usual = state_path / name
+        self.refuge = _REFUGES / "-".join(state_path.parts[1:] or ["root"])[-200:]
+
+    @property
+    def path(self) -> Path:
+        """This is where the folder is now. One that is still root's own is used until the agent has moved it."""
+        if os.path.isdir(self.refuge):
+            return self.refuge
+        return self.usual if is_roots_folder(self.usual) or only_root_controls(self.usual.parent) else self.refuge
+
+    def needs_refuge(self) -> bool:
+        return os.path.isdir(self.refuge) or not only_root_controls(self.usual.parent)
 
     def create(self) -> None:
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        found = self.path.lstat()
-        if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid():
+        if not is_roots_folder(self.path):
             raise HostError(f"{self.path} must be a folder that belongs to root")
         self.path.chmod(0o700)
         (self.path / CERTIFICATES).mkdir(mode=0o700, exist_ok=True)
@@ -51,7 +67,7 @@ class StateDirectory:
             raise HostError(f"cannot write {self.path / name}: {error.strerror}") from None
 
     def append(self, name: str, data: bytes) -> bool:
-        """All of it or none. False if the file is gone or the disk is full."""
+        """Append all of the data or none. Return False if the file is gone or the disk is full."""
         try:
             with open(os.open(self.path / name, os.O_WRONLY | os.O_APPEND), "ab", buffering=0) as file:
                 size = os.fstat(file.fileno()).st_size
@@ -63,7 +79,7 @@ class StateDirectory:
         return False
 
     def lock(self, process: str, mode: int = fcntl.LOCK_EX) -> int | None:
-        """A descriptor that holds the process's lock, or None if it is running.
+        """Return a descriptor that holds the process's lock, or None if it is running.
 
         Unlike a process ID, a lock cannot go stale, and it shows across containers.
         """
@@ -76,7 +92,7 @@ class StateDirectory:
         return descriptor
 
     def acquire(self, process: str) -> int:
-        """As `lock`, but sits out another process's `is_running`, and raises if the lock stays held."""
+        """Take the lock, waiting out another process's `is_running`. Raise an error if the lock stays held."""
         deadline = time.monotonic() + 0.5
         while (descriptor := self.lock(process)) is None:
             if time.monotonic() > deadline:
@@ -120,3 +136,9 @@ class StateDirectory:
         if kind == socket.SOCK_STREAM:
             listener.listen(4096)
         return listener
+
+
+def peer_credentials(connection: socket.socket) -> tuple[int, int]:
+    """Return the process and the user that made the socket's other end. The process is 0 if out of sight."""
+    pid, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return pid, uid

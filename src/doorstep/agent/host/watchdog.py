@@ -1,0 +1,58 @@
+"""Ends a process of HAProxy's, or the responder, that has stopped answering. The agent then starts another."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+
+from doorstep.common.errors import HostError
+from doorstep.common.system import responder_control
+from doorstep.common.system.daemons import HAPROXY, RESPONDER, Mark, Program
+from doorstep.common.system.haproxy_master import Master
+from doorstep.common.system.state import StateDirectory
+
+LOG = logging.getLogger(__name__)
+_ROUND_SECONDS = 5.0
+# This is long enough for a reload of the largest configuration on a busy host.
+_FROZEN_SECONDS = 10
+
+
+def start(directory: StateDirectory) -> None:
+    """Watch from a thread, since each question to a frozen process takes seconds."""
+
+    def watch_forever() -> None:
+        master = Master(directory, timeout=1.0)
+        while True:
+            time.sleep(_ROUND_SECONDS)
+            try:
+                _check(directory, RESPONDER, None, partial(responder_control.counters, directory))
+                _check(directory, HAPROXY, None, master.processes)
+                for worker in master.processes().workers:
+                    _check(directory, HAPROXY, worker, partial(master.ask, "show version", worker))
+            except (HostError, OSError) as error:
+                LOG.debug("the watchdog skips a round: %s", error)
+
+    threading.Thread(target=watch_forever, name="watchdog", daemon=True).start()
+
+
+def _check(directory: StateDirectory, program: Program, worker: int | None, ask: Callable[[], object]) -> None:
+    """Only processes that ran at the first failure are ended, so a new one that is starting is spared."""
+    mark, suspects = Mark(program.name, directory), None
+    # Attempts are counted, not seconds, since the agent itself may have been frozen meanwhile.
+    for _ in range(_FROZEN_SECONDS):
+        started = time.monotonic()
+        try:
+            ask()
+            return
+        except HostError:
+            suspects = suspects or {pid for pid in mark.processes() if worker in (None, pid)}
+            if not suspects or not directory.is_running(program.name):
+                return
+        time.sleep(max(0.0, started + 1 - time.monotonic()))
+    LOG.warning(
+        "ending %s, which has not answered for %d s",
+        f"HAProxy worker {worker}" if worker else program.name,
+        _FROZEN_SECONDS,
+    )
+    mark.end_processes(suspects)
