@@ -25,7 +25,7 @@ from doorstep.common.system.state import StateDirectory, peer_credentials
 
 LOG = logging.getLogger(__name__)
 _DRAIN_SECONDS = 5
-_JAIL_SOCKETS = (f"{paths.JAIL}/{paths.PAUSE_SOCKET}", f"{paths.JAIL}/{paths.NOVA_SOCKET}")
+_JAIL_SOCKETS = [f"{paths.JAIL}/{name}" for name in paths.BOUND_BY_HAPROXY]
 
 
 def relocate(directory: StateDirectory, settings: Settings, worker_uid: int) -> None:

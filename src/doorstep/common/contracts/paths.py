@@ -24,6 +24,7 @@ LOG_SOCKET = "log.sock"
 NOVA_SOCKET = "nova.sock"
 PAUSE_SOCKET = "pause.sock"
 RELAY_SOCKET = "relay.sock"
+BOUND_BY_HAPROXY = (NOVA_SOCKET, PAUSE_SOCKET, RELAY_SOCKET)
 
 # While `doorstep takeover` has this lock, the agent may start beside a stock agent.
 TAKEOVER_LOCK = "takeover"
