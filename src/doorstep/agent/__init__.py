@@ -1,1 +1,1 @@
-"""The privileged process: watches the sources, plans, and applies the difference."""
+"""The agent is the privileged process. It watches the sources, plans, and applies the difference."""

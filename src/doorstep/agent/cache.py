@@ -1,4 +1,4 @@
-"""The one cache: every pass goes over all ports, but works out again only those whose inputs changed."""
+"""This is the one cache. Every pass goes over all ports, but works out again only those whose inputs changed."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, TypeVarTuple

@@ -1,4 +1,4 @@
-"""Applies a plan to the host, in the order that keeps every answer right.
+"""Apply a plan to the host, in the order that keeps every answer right.
 
 1. The flows of a slot that has lost its owner go first.
 2. Devices are added, so that the switch and OVN can get on with them.

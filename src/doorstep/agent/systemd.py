@@ -1,4 +1,4 @@
-"""Tells systemd how the agent is doing. Under any other service manager it does nothing."""
+"""Tell systemd how the agent is doing. Under any other service manager this does nothing."""
 
 import contextlib
 import os

@@ -1,1 +1,1 @@
-"""The doorstep command."""
+"""This package is the `doorstep` command."""

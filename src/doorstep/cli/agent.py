@@ -1,4 +1,4 @@
-"""doorstep agent"""
+"""Run `doorstep agent`."""
 
 import argparse
 import logging

@@ -1,4 +1,4 @@
-"""doorstep check"""
+"""Run `doorstep check`."""
 
 import argparse
 

@@ -1,4 +1,4 @@
-"""Runs one command. Only that command's module is imported, so `status` does not load the agent."""
+"""Run one command. Only that command's module is imported, so `status` does not load the agent."""
 
 import importlib
 import os

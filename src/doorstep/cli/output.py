@@ -1,4 +1,4 @@
-"""Terminal output. Tenants choose some of what is shown, so it is never read as escapes."""
+"""Write to the terminal. Tenants choose some of what is shown, so it is never read as escapes."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""doorstep port add, remove and list"""
+"""Run `doorstep port add`, `remove` and `list`."""
 
 import argparse
 import contextlib

@@ -1,4 +1,4 @@
-"""doorstep sample-config"""
+"""Run `doorstep sample-config`."""
 
 import argparse
 import textwrap
@@ -9,7 +9,7 @@ from doorstep.common.config.options import OPTIONS
 
 
 def default_of(option: Any) -> str:
-    """As it would be written in a file."""
+    """Return the default as it would be written in a file."""
     if isinstance(option.default, bool):
         return str(option.default).lower()
     if isinstance(option.default, list):

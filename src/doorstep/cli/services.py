@@ -1,4 +1,4 @@
-"""doorstep proxy, and doorstep responder"""
+"""Run `doorstep proxy` and `doorstep responder`."""
 
 import argparse
 import time

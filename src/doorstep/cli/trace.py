@@ -1,4 +1,4 @@
-"""Runs `doorstep trace`."""
+"""Run `doorstep trace`."""
 
 import argparse
 

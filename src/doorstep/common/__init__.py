@@ -1,1 +1,1 @@
-"""What more than one of Doorstep's programs uses. It imports none of them."""
+"""More than one of Doorstep's programs uses this package. It imports none of them."""

@@ -1,8 +1,8 @@
-"""Errors whose message is one line that an operator can act on."""
+"""Each of these errors has a message of one line that an operator can act on."""
 
 
 class DoorstepError(Exception):
-    """Shown without a traceback."""
+    """The user sees this without a traceback."""
 
 
 class InputError(DoorstepError):

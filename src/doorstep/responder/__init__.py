@@ -1,1 +1,1 @@
-"""The unprivileged process behind HAProxy: serves what HAProxy cannot."""
+"""The responder is the unprivileged process behind HAProxy. It serves what HAProxy cannot."""

@@ -1,4 +1,4 @@
-"""Answers that every route can give."""
+"""Every route can give these answers."""
 
 import logging
 import time

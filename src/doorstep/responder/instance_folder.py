@@ -123,7 +123,7 @@ def _read(path: Path) -> bytes:
 
 
 def _read_json(path: Path | None) -> bytes:
-    """As plain UTF-8, which is all that guests read."""
+    """Return the file as plain UTF-8, which is all that guests read."""
     if path is None:
         return b"{}"
     content = _read(path)

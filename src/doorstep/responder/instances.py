@@ -29,7 +29,7 @@ _NOT_FOUND = (404, _TEXT, b"Not found\n")
 
 
 def answer(root: Path, *, instance_id: str, project_id: str, guest_address: str, path: str) -> Answer:
-    """Status, content type and body. Raises InputError while the instance's folder is missing or wrong."""
+    """Return status, content type and body. Raise InputError while the instance's folder is missing or wrong."""
     instance = instance_folder.load(instance_folder.find(root, instance_id))
     if instance.project_id is not None and instance.project_id.lower() != project_id.lower():
         return _NOT_FOUND
@@ -40,7 +40,7 @@ def answer(root: Path, *, instance_id: str, project_id: str, guest_address: str,
 
 
 def check(root: Path) -> list[str]:
-    """One line for each thing that would keep a guest from its data."""
+    """Return one line for each thing that would keep a guest from its data."""
     try:
         names = instance_folder.file_names(root)
     except InputError as error:

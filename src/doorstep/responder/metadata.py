@@ -1,4 +1,4 @@
-"""Serves Nova's paths, for guests with trunks and for `metadata_dir`."""
+"""Serve Nova's paths, for guests with trunks and for `metadata_dir`."""
 
 import asyncio
 import gzip

@@ -1,4 +1,4 @@
-"""Merges a guest's trunks into the documents that Nova sent for it.
+"""Merge a guest's trunks into the documents that Nova sent for it.
 
 `trunks` is the list that /doorstep/v1/trunks serves. A document that is not what Nova should have
 sent raises ValueError, whose message never quotes it.

@@ -1,1 +1,1 @@
-"""Drivers that make one part of the host match the plan."""
+"""Each module here makes one part of the host match the plan."""

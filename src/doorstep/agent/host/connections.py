@@ -1,4 +1,4 @@
-"""The gateway's TCP connections, as its kernel sees them.
+"""List and cut the gateway's TCP connections, as its kernel sees them.
 
 The kernel sees every HAProxy worker's, idle ones and closed ones with unsent data included.
 """
@@ -25,7 +25,7 @@ def list_connections(namespace: str) -> list[Connection]:
 
 
 def abort(namespace: str, connections: Sequence[Connection]) -> None:
-    """Does nothing on a kernel without CONFIG_INET_DIAG_DESTROY."""
+    """Cut the connections. This does nothing on a kernel without CONFIG_INET_DIAG_DESTROY."""
     ends = sorted({(each.peer, each.port) for each in connections})
     for start in range(0, len(ends), _PER_COMMAND):
         tests = [f"( dst [{peer}] and sport = :{port} )" for peer, port in ends[start : start + _PER_COMMAND]]

@@ -1,4 +1,4 @@
-"""Keeps the gateway, the attachments and their ports on the switch as planned."""
+"""Keep the gateway, the attachments and their ports on the switch as planned."""
 
 from collections.abc import Collection, Mapping
 

@@ -1,4 +1,4 @@
-"""Asks a bridge how many flows it has, over a connection that also shows a switch's restart.
+"""Ask a bridge how many flows it has, over a connection that also shows a switch's restart.
 
 This is the only OpenFlow that Doorstep speaks itself: it runs every second, and starting
 ovs-ofctl that often would keep an idle host busy.
@@ -18,7 +18,7 @@ _COUNT_OFFSET = 32
 
 
 class FlowCounter:
-    """Raises OSError when the connection is lost."""
+    """Its methods raise OSError when the connection is lost."""
 
     def __init__(self, path: Path, cookie: int | None) -> None:
         selection = (cookie, 2**64 - 1) if cookie is not None else (0, 0)
@@ -37,7 +37,7 @@ class FlowCounter:
         self._send(_MULTIPART_REQUEST, serial, self._question)
 
     def answers(self) -> list[tuple[int, int]]:
-        """(serial, count of flows in table 0) for each answer that has arrived."""
+        """Return (serial, count of flows in table 0) for each answer that has arrived."""
         try:
             data = self._socket.recv(65536)
         except BlockingIOError:

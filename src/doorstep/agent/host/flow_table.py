@@ -1,4 +1,4 @@
-"""Keeps Doorstep's flows on one bridge as planned. Every change is one atomic bundle."""
+"""Keep Doorstep's flows on one bridge as planned. Every change is one atomic bundle."""
 
 import time
 from collections.abc import Collection, Sequence

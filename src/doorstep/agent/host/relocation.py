@@ -1,4 +1,4 @@
-"""Moves the state folder out of a state_path that another account controls, while guests are served.
+"""Move the state folder out of a state_path that another account controls, while guests are served.
 
 HAProxy and the responder know the folder only as their working directory, so a rename leaves them
 serving. Between file systems they are started afresh, and new connections wait meanwhile.

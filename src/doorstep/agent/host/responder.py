@@ -1,4 +1,4 @@
-"""Keeps the responder running, and its table in line with the plan."""
+"""Keep the responder running, and its table in line with the plan."""
 
 import contextlib
 import logging

@@ -1,4 +1,4 @@
-"""Ends a process of HAProxy's, or the responder, that has stopped answering. The agent then starts another."""
+"""End a process of HAProxy's, or the responder, that has stopped answering. The agent then starts another."""
 
 import logging
 import threading

@@ -1,1 +1,1 @@
-"""The planning core: a snapshot in, the wanted state of the host out. No I/O."""
+"""The planning core turns a snapshot into the wanted state of the host. It does no I/O."""

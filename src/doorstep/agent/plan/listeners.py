@@ -1,4 +1,4 @@
-"""Decides to whom each channel is open, and what the responder is told of it."""
+"""Decide to whom each channel is open, and what the responder is told of it."""
 
 from collections.abc import Sequence, Set
 

@@ -1,4 +1,4 @@
-"""Which of the gateway's connections a plan no longer allows."""
+"""Find which of the gateway's connections a plan no longer allows."""
 
 from collections.abc import Iterable
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""What an agent may do before it has a snapshot: take flows away, going by the last report and the local switch."""
+"""Before it has a snapshot, an agent only takes flows away. It goes by the last report and the local switch."""
 
 from collections.abc import Mapping
 

@@ -1,4 +1,4 @@
-"""The devices that join guests' bridges to br-doorstep, and br-doorstep to the gateway."""
+"""Plan the devices that join guests' bridges to br-doorstep, and br-doorstep to the gateway."""
 
 import hashlib
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Follows `channels_file`, and keeps its last good content in force."""
+"""Follow `channels_file`, and keep its last good content in force."""
 
 import contextlib
 import hashlib

@@ -1,4 +1,4 @@
-"""Chooses the driver, and the Southbound database, by the options and the local switch."""
+"""Choose the driver, and the Southbound database, by the options and the local switch."""
 
 from msgspec import Struct
 

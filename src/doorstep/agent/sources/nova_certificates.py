@@ -1,4 +1,4 @@
-"""Verifies the certificate of a Nova that is given by address, which HAProxy cannot do.
+"""Verify the certificate of a Nova that is given by address, which HAProxy cannot do.
 
 HAProxy matches only names. So the agent checks that the certificate lists the address, as the stock
 agent would, and HAProxy then holds the server to that certificate's name.

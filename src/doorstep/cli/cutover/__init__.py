@@ -1,1 +1,1 @@
-"""Moving a host from Neutron's metadata agent to Doorstep, and back."""
+"""Move a host from Neutron's metadata agent to Doorstep, and back."""

@@ -1,4 +1,4 @@
-"""Removes all that Doorstep made on a host. Each step looks at what is there, so it can be run again.
+"""Remove all that Doorstep made on a host. Each step looks at what is there, so it can be run again.
 
 Flows go before processes, so that a guest meets silence, which it retries, and never a refusal.
 """
@@ -61,7 +61,7 @@ def clean_up(settings: Settings, say: Callable[[str], None]) -> None:
 
 
 def _require_within_reach(directory: StateDirectory) -> None:
-    """Before anything is changed, so that a refusal leaves guests served."""
+    """Call this before anything is changed, so that a refusal leaves guests served."""
     deadline = time.monotonic() + _START_SECONDS
     for daemon in (Daemon(program, directory) for program in (_AGENT, HAPROXY, RESPONDER)):
         while daemon.is_running() and daemon.pid() is None:
@@ -71,7 +71,7 @@ def _require_within_reach(directory: StateDirectory) -> None:
 
 
 def _stop(program: Program, directory: StateDirectory, held: contextlib.ExitStack, say: Callable[[str], None]) -> None:
-    """Its lock is then held to the end, so that nothing starts it again meanwhile."""
+    """Stop the program. Its lock is then held to the end, so that nothing starts it again meanwhile."""
     daemon = Daemon(program, directory)
     if daemon.is_running():
         daemon.stop()

@@ -1,4 +1,4 @@
-"""doorstep takeover, and doorstep cleanup"""
+"""Run `doorstep takeover` and `doorstep cleanup`."""
 
 import argparse
 

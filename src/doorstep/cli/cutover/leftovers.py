@@ -1,4 +1,4 @@
-"""What a stock OVN metadata agent makes for each network, all of which outlives it.
+"""Find and remove what a stock OVN metadata agent makes for each network, all of which outlives it.
 
 That is a namespace ovnmeta-NETWORK with an HAProxy in it, and a veth from there to the integration bridge.
 """
@@ -38,7 +38,7 @@ def find(switch: Switch, holders: Iterable[str] = ()) -> list[Leftover]:
 
 
 def proxies(leftovers: Collection[Leftover]) -> list[int]:
-    """The HAProxy processes in their namespaces, and nothing else that may be running there."""
+    """Return the HAProxy processes in their namespaces, and nothing else that may be running there."""
     namespaces = set()
     for name in filter(None, (each.namespace for each in leftovers)):
         with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""Moves a host's guests from a stock OVN metadata agent to Doorstep.
+"""Move a host's guests from a stock OVN metadata agent to Doorstep.
 
 1. Doorstep's agent starts. It builds everything, but leaves each metadata port to the interface that holds it.
 2. Doorstep is checked from end to end. Up to here the stock agent serves, and a failure costs guests nothing.

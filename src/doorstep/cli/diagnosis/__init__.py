@@ -1,1 +1,1 @@
-"""Finds out whether guests are served, and why not. Nothing here changes the host."""
+"""Find out whether guests are served, and why not. Nothing here changes the host."""

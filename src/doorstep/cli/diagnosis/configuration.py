@@ -1,4 +1,4 @@
-"""Checks the options, and the files that they name, without touching the network or the switch."""
+"""Check the options, and the files that they name, without touching the network or the switch."""
 
 import difflib
 from collections.abc import Callable, Sequence
@@ -45,7 +45,7 @@ NO_EFFECT = {
 }
 _HOMES = {option.name: section for section, options in OPTIONS.items() for option in options}
 _ALSO_READ = {(old.group, old.name) for each in OPTIONS["DEFAULT"] for old in each.deprecated_opts}
-# Names that Neutron's files use in other sections, for other things.
+# Neutron's files use these names in other sections, for other things.
 _COMMON_WORDS = ("driver", "user", "debug", "max_connections")
 _TYPO_LIKENESS = 0.88
 

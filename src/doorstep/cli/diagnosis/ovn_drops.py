@@ -1,4 +1,4 @@
-"""Says why OVN dropped a packet. A flow's cookie is the start of the UUID of its logical flow."""
+"""Say why OVN dropped a packet. A flow's cookie is the start of the UUID of its logical flow."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The result of one step of a trace."""
+"""Each step of a trace has one of these results."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ class Step:
 
 
 class BrokenError(Exception):
-    """Ends a trace at the step that raises it."""
+    """This ends a trace at the step that raises it."""
 
     def __init__(self, finding: str, remedy: str, step: str | None = None) -> None:
         super().__init__(finding)

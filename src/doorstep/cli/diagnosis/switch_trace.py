@@ -1,4 +1,4 @@
-"""Asks ovs-vswitchd what it would do with a packet. None is sent."""
+"""Ask ovs-vswitchd what it would do with a packet. None is sent."""
 
 import re
 from dataclasses import dataclass
@@ -23,9 +23,9 @@ class Rule:
 
 @dataclass(frozen=True, slots=True)
 class Journey:
-    # (bridge, port number)
+    # This is a bridge and a port number.
     outputs: frozenset[tuple[str, int]]
-    # In the order in which they matched.
+    # These are in the order in which they matched.
     rules: tuple[Rule, ...]
 
 
@@ -34,7 +34,7 @@ def follow(rundir: Path, bridge: str, packet: str, is_reply: bool = False) -> Jo
     command = ["ovs-appctl", "--timeout=10", "-t", str(_control_socket(rundir)), "--", "ofproto/trace"]
     text = commands.run([*command, bridge, packet, *conntrack])
     outputs, rules = set(), []
-    # The bridge at each depth of indentation, since a trace comes back from a patch port.
+    # Each depth of indentation has its bridge, since a trace comes back from a patch port.
     bridges: dict[int, str] = {}
     for line in text.splitlines():
         depth = len(line) - len(line.lstrip())

@@ -1,1 +1,1 @@
-"""Options, and the files that Doorstep keeps under state_path."""
+"""Read the options, and the files that they name."""

@@ -1,4 +1,4 @@
-"""The format of `channels_file`: TOML, with one [channels.NAME] table for each channel."""
+"""Parse `channels_file`, which is TOML with one [channels.NAME] table for each channel."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Reads and checks the secrets and certificates that Nova's options and the channels name.
+"""Read and check the secrets and certificates that Nova's options and the channels name.
 
 HAProxy refuses a whole configuration for one bad certificate, so none reaches it unchecked.
 """

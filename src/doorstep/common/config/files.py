@@ -1,4 +1,4 @@
-"""Notices when a file that an operator edits has changed and is whole again."""
+"""Notice when a file that an operator edits has changed and is whole again."""
 
 import fcntl
 import os

@@ -1,1 +1,1 @@
-"""All that two processes agree on: paths, identities, tables, reports, trouble codes and records. No I/O."""
+"""All that two processes agree on is here: paths, identities, tables, reports, trouble codes and records."""

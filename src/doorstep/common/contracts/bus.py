@@ -1,4 +1,4 @@
-"""The messages between the service plugin and the L2 extension on ML2/OVS.
+"""These messages pass between the service plugin and the L2 extension on ML2/OVS.
 
 A notice says only that something changed. The host then fetches the present state, so notices may
 be repeated or arrive in any order.

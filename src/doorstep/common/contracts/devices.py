@@ -1,4 +1,4 @@
-"""The devices that Doorstep makes, and the two ways in which a guest's frames reach them."""
+"""Name the devices that Doorstep makes, and the two ways in which a guest's frames reach them."""
 
 from msgspec import Struct
 

@@ -1,1 +1,1 @@
-"""Checks whether guests are served, for `doorstep status` and the metrics. Nothing here changes the host."""
+"""Check whether guests are served, for `doorstep status` and the metrics. Nothing here changes the host."""

@@ -1,4 +1,4 @@
-"""Fetches the agent's report: from the agent, or else as the agent last saved it."""
+"""Fetch the agent's report: from the agent, or else as the agent last saved it."""
 
 import time
 from collections.abc import Callable

@@ -1,1 +1,1 @@
-"""What Doorstep knows, as immutable values, and the formats it is stored in. No I/O."""
+"""This package has immutable values, and the checks of outside text. It does no I/O."""

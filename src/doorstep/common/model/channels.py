@@ -1,4 +1,4 @@
-"""Channels: one model and one validation, for the channels file and the Neutron API alike."""
+"""The channels file and the Neutron API share this model of a channel, and its validation."""
 
 import ipaddress
 import re
@@ -53,7 +53,7 @@ class Endpoint:
 
 @dataclass(frozen=True, slots=True)
 class Part:
-    """A piece of a header's value: kind is "text", "placeholder" or "secret"."""
+    """This is a piece of a header's value. Its kind is "text", "placeholder" or "secret"."""
 
     kind: str
     value: str
@@ -61,7 +61,7 @@ class Part:
 
 @dataclass(frozen=True, slots=True)
 class Channel:
-    # The name in the channels file, or the ID in Neutron.
+    # This is the name in the channels file, or the ID in Neutron.
     id: str
     name: str
     protocol: str
@@ -87,7 +87,7 @@ class Channel:
 
     @property
     def socket(self) -> tuple[str, int]:
-        """What no two channels can share."""
+        """No two channels can share this."""
         return self.transport, self.port
 
     @property
@@ -129,7 +129,7 @@ def parse_channel(name: str, table: Mapping[str, object], channel_id: str | None
 
 
 def parse_endpoint(value: object, default_port: int | None = None) -> Endpoint:
-    """HOST:PORT, where HOST is an address, [an IPv6 address] or a DNS name."""
+    """Parse HOST:PORT, where HOST is an address, [an IPv6 address] or a DNS name."""
     written = _string(value).lower()
     host, _, port = written.rpartition(":")
     if default_port and (":" not in written or written.endswith("]")):

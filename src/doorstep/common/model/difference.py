@@ -1,4 +1,4 @@
-"""The difference between what the host has and what it should have."""
+"""Find the difference between what the host has and what it should have."""
 
 from collections.abc import Mapping
 from typing import TypeVar

@@ -1,4 +1,4 @@
-"""The local Open vSwitch, as its database describes it."""
+"""This is the local Open vSwitch, as its database describes it."""
 
 from collections.abc import Mapping
 

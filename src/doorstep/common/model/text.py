@@ -1,4 +1,4 @@
-"""Checks for text from outside.
+"""Check text from outside.
 
 What passes here has no character that means anything to HAProxy, OpenFlow, HTTP or a path,
 so later stages can embed it as it is.
@@ -41,7 +41,7 @@ def token(value: object, what: str) -> str:
 
 
 def identifier(value: object, what: str) -> str:
-    """A token, in lower case if it is a UUID."""
+    """Return a checked token, in lower case if it is a UUID."""
     text = token(value, what)
     return text.lower() if is_uuid(text) else text
 

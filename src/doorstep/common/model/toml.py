@@ -1,4 +1,4 @@
-"""Parses TOML, after refusing what would take the parser minutes or gigabytes."""
+"""Parse TOML, after refusing what would take the parser minutes or gigabytes."""
 
 import re
 import tomllib

@@ -1,4 +1,4 @@
-"""Edits br-doorstep, and Doorstep's ports on any bridge, through the local OVSDB."""
+"""Edit br-doorstep, and Doorstep's ports on any bridge, through the local OVSDB."""
 
 import time
 from collections.abc import Iterable, Mapping

@@ -1,4 +1,4 @@
-"""A live copy of some columns of an OVSDB database, as plain values. It never blocks its caller."""
+"""Keep a live copy of some columns of an OVSDB database, as plain values, without blocking the caller."""
 
 import logging
 import random
@@ -71,7 +71,7 @@ class _Idl(ovs.db.idl.Idl):  # type: ignore[misc]
 
 
 class _Request:
-    """Stands in for the library's Transaction, which can neither select nor mutate freely."""
+    """This stands in for the library's Transaction, which can neither select nor mutate freely."""
 
     def __init__(self, callback: Callback) -> None:
         self._callback = callback
@@ -117,7 +117,7 @@ class Database:
         self._changed: set[tuple[str, int]] = set()
 
     def take_changes(self) -> set[tuple[str, int]]:
-        """The (table, UUID) of each row added, changed or removed since the last call."""
+        """Return the (table, UUID) of each row added, changed or removed since the last call."""
         changed, self._changed = self._changed, set()
         return changed
 
@@ -140,7 +140,7 @@ class Database:
         self._session.recv_wait(poller)
 
     def columns(self, table: str) -> Collection[str]:
-        """Those asked for that the server's schema has. None before it has first answered."""
+        """Return the wanted columns that the server's schema has, or None before it has first answered."""
         return self._idl.tables[table].columns if self._idl else ()
 
     def watch(self, table: str, clauses: Clauses) -> None:
@@ -150,7 +150,7 @@ class Database:
             self._send_conditions(self._idl)
 
     def is_watching(self, table: str) -> bool:
-        """Whether `rows` holds all that the last call of `watch` asked for."""
+        """Say whether `rows` holds all that the last call of `watch` asked for."""
         if self._idl is None or not self.connected:
             return False
         state = self._idl.tables[table].condition_state
@@ -166,7 +166,7 @@ class Database:
         self._session.send(message)
 
     def transact(self, operations: Sequence[Operation], timeout: float = 5.0) -> list[Any]:
-        """Blocks. On return, `rows` shows the change."""
+        """This blocks. On return, `rows` shows the change."""
         outcome: list[list[Any] | None] = []
         self.submit(operations, outcome.append)
         self.block_until(lambda: bool(outcome), timeout)
@@ -285,7 +285,7 @@ def _plain(kind: Any, datum: Any) -> Any:
 
 
 def _without_references(schema: Any) -> Any:
-    """So that a reference reads as a UUID, and its table need not be copied."""
+    """Make each reference read as a UUID, so that its table need not be copied."""
     if isinstance(schema, dict):
         return {k: _without_references(v) for k, v in schema.items() if k not in ("refTable", "refType")}
     return schema

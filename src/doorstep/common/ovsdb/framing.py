@@ -1,4 +1,4 @@
-"""Makes the `ovs` library parse with the standard library's JSON.
+"""Make the `ovs` library parse with the standard library's JSON.
 
 Its own parser is pure Python unless it was built against libopenvswitch, and 60 times slower.
 It also drops the connection when a read ends inside a UTF-8 character, which any port's name
@@ -17,7 +17,7 @@ _UP_TO_BRACE = re.compile(rb'(?:[^"{}]++|"(?:[^"\\]++|\\.)*+")*+([{}])', re.DOTA
 
 
 class Splitter:
-    """Finds where each JSON object of a stream ends."""
+    """This finds where each JSON object of a stream ends."""
 
     def __init__(self) -> None:
         self._buffer = bytearray()

@@ -1,4 +1,4 @@
-"""Reads the local Open vSwitch database as a Switch."""
+"""Read the local Open vSwitch database as a Switch."""
 
 import contextlib
 from collections.abc import Mapping

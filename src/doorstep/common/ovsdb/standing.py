@@ -1,4 +1,4 @@
-"""Transactions that the server holds until their `wait` operations are met, and then runs by itself.
+"""The server holds these transactions until their `wait` operations are met, and then runs them by itself.
 
 They last as long as their connection, whether or not anyone reads from it.
 """

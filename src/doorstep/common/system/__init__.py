@@ -1,1 +1,1 @@
-"""The parts of a hypervisor that the agent, the responder and the commands all touch."""
+"""The agent, the responder and the commands all touch these parts of a hypervisor."""

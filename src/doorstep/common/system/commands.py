@@ -1,4 +1,4 @@
-"""Runs the host's programs. Arguments are lists, never a shell line."""
+"""Run the host's programs. Arguments are lists, never a shell line."""
 
 import contextlib
 import logging

@@ -1,4 +1,4 @@
-"""Starts and stops HAProxy and the responder, which outlive the agent that started them."""
+"""Start and stop HAProxy and the responder, which outlive the agent that started them."""
 
 import contextlib
 import logging

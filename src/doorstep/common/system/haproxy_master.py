@@ -1,4 +1,4 @@
-"""HAProxy's master socket, through which every worker is reached, old ones too."""
+"""HAProxy's master socket reaches every worker, old ones too."""
 
 import csv
 import re
@@ -54,7 +54,7 @@ class Master:
         return Processes(int(master[1]), int(master[2]), next(iter(workers), None), tuple(workers[1:]))
 
     def statistics(self) -> list[dict[str, str]]:
-        """One row for each frontend, backend and server of the current worker."""
+        """Return one row for each frontend, backend and server of the current worker."""
         rows = list(csv.DictReader(self.ask("@1 show stat").removeprefix("# ").splitlines()))
         if not rows or "svname" not in rows[0]:
             raise HostError("HAProxy has no worker")

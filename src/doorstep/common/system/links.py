@@ -1,4 +1,4 @@
-"""The veth pairs in the host's own namespace."""
+"""Keep the veth pairs in the host's own namespace."""
 
 import socket
 from collections.abc import Callable, Collection, Mapping
@@ -17,7 +17,7 @@ _MOST_MTU = 65535
 
 
 def link_mtu(datapath_type: str, largest_on_switch: int) -> int:
-    """Large enough for any frame that can enter the switch.
+    """Return an MTU that is large enough for any frame that can enter the switch.
 
     The userspace datapath allocates 32 such frames each time it polls a link, so there it is no larger.
     """

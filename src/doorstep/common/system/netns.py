@@ -1,4 +1,4 @@
-"""Entering a network namespace from one thread."""
+"""Enter a network namespace from one thread."""
 
 import ctypes
 import os

@@ -1,4 +1,4 @@
-"""The responder's control socket, over which it takes updates and tells its counters."""
+"""The responder takes updates, and tells its counters, over its control socket."""
 
 import socket
 

@@ -1,4 +1,4 @@
-"""The state folder, which only root can enter.
+"""Only root can enter the state folder.
 
 It is `doorstep` below state_path. If another account controls state_path, as Neutron's does in a stock
 agent's options, it is a folder below /var/lib/doorstep instead.

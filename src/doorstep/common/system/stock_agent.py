@@ -1,4 +1,4 @@
-"""Finds Neutron's OVN metadata agents among this host's processes.
+"""Find Neutron's OVN metadata agents among this host's processes.
 
 They claim the same metadata ports as Doorstep does. ML2/OVS's neutron-metadata-agent is no rival:
 Doorstep's flows take a guest's requests first, and that agent may still serve other hosts' guests.

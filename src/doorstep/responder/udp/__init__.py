@@ -1,1 +1,1 @@
-"""UDP channels, which HAProxy cannot carry."""
+"""Carry the UDP channels, which HAProxy cannot carry."""

@@ -1,4 +1,4 @@
-"""The PROXY protocol v2 header that precedes each datagram, in the form HAProxy sends for TCP."""
+"""Write the PROXY protocol v2 header that precedes each datagram, in the form HAProxy sends for TCP."""
 
 import socket
 import struct

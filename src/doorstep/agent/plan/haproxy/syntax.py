@@ -1,4 +1,4 @@
-"""Pieces of configuration that the metadata service and the channels share."""
+"""The metadata service and the channels share these pieces of configuration."""
 
 import re
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ PATIENT = "no option abortonclose"
 
 @dataclass(frozen=True, slots=True)
 class Environment:
-    """Facts about the host that no option gives."""
+    """These are the facts about the host that no option gives."""
 
     namespace: str
     ipv6: bool
@@ -29,7 +29,7 @@ def section(header: str, lines: Iterable[str]) -> str:
 
 
 def literal(data: bytes) -> str:
-    """Text for a log-format argument, with every character that HAProxy would read made inert."""
+    """Escape text for a log-format argument, so that HAProxy reads no character of it as syntax."""
     return re.sub(rb"[^A-Za-z0-9._/=:,;-]", _escape, data).decode()
 
 
@@ -52,7 +52,7 @@ def jail_bind(name: str, environment: Environment) -> str:
 
 
 def find_guest() -> list[str]:
-    """Sets sess.guest and sess.address. A slot's owner never changes while it has a connection."""
+    """Set sess.guest and sess.address. A slot's owner never changes while it has a connection."""
     undo_slot = r"'src,regsub(^fe80:1:1:\w+,fe80:0:0:0),ipmask(32,128)'"
     return [
         f"tcp-request session set-var(sess.guest) {LOOK_UP_GUEST}",

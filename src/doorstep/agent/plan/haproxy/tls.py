@@ -1,4 +1,4 @@
-"""The TLS options of a `server` line."""
+"""Write the TLS options of a `server` line."""
 
 import hashlib
 

@@ -1,1 +1,1 @@
-"""The ovn driver's source: local interfaces, joined with their Southbound Port_Binding rows."""
+"""The ovn driver's source joins local interfaces with their Southbound Port_Binding rows."""

@@ -1,4 +1,4 @@
-"""Keeps the Southbound monitor narrowed to this host's ports, and knows how much of that is confirmed.
+"""Keep the Southbound monitor narrowed to this host's ports, and know how much of that is confirmed.
 
 Every clause is an `==`, which ovsdb-server answers from a hash. A single clause of another kind
 would make it try each one on each row.

@@ -1,4 +1,4 @@
-"""Finds the names of metadata ports. No column of a localport says whose it is in a way that `==` could pick."""
+"""Find the names of metadata ports. No column of a localport says whose it is in a way that `==` could pick."""
 
 import time
 from collections.abc import Mapping, Set
