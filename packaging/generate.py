@@ -19,7 +19,13 @@ unchanged. `doorstep sample-config` prints a file with every option, and `doorst
 The agent applies an edit within a second, and keeps the last good options if the edit is wrong. These need a
 restart of the agent, which fails no request: `state_path`, `debug`, `driver`, `ovs_rundir`, `manage_services`,
 `user`, `metrics_listen`, `monitor_all`, `report_liveness`, and all of `[ovs]` and `[ovn]`. Before you change
-`state_path`, run `doorstep cleanup` with the old one. In a value, write `$$` for a dollar sign.
+`state_path`, run `doorstep cleanup` with the old one.
+
+A file that goes missing or is emptied changes nothing, since an editor may be replacing it. To drop a file for
+good, remove it and then run `systemctl reload doorstep-agent`, which sends SIGHUP.
+
+In a value, write `$$` for a dollar sign. A file may have 1 MiB and 5,000 options, a line 16,384 characters, and
+its values together 16 references such as `$state_path`.
 """
 
 

@@ -23,7 +23,7 @@ OPTIONS: dict[str, list[Any]] = {
         cfg.StrOpt(
             "state_path",
             default="/var/lib",
-            help="Doorstep keeps all its files and sockets in the folder `doorstep` below this one.",
+            help="The state folder is `doorstep` below this one, or below `/var/lib/doorstep` if this is not root's.",
         ),
         cfg.BoolOpt("debug", default=False, help="Log each step. Secrets are never logged."),
         _nova(cfg.StrOpt, "nova_metadata_host", default="127.0.0.1", help="Address or name of Nova's API."),
