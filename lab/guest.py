@@ -23,24 +23,29 @@ class Answer:
 
 
 class Guest:
-    """Not yet on any bridge: plug `tap` into one. With no `via`, the metadata address is on-link."""
+    """Not yet on any bridge: plug `tap` into one. With no `via`, the metadata address is on-link.
 
-    def __init__(self, host, mac, cidrs, via=None, mtu=1500):
+    With `beside`, this is a second NIC of that guest, whose route to the metadata address stays as it is.
+    """
+
+    def __init__(self, host, mac, cidrs, via=None, mtu=1500, beside=None):
         self.host, self.mac, self.cidrs = host, mac, list(cidrs)
-        self.namespace = host.lab.add_namespace("vm")
-        self.tap = "t" + self.namespace
+        self.namespace = beside.namespace if beside else host.lab.add_namespace("vm")
+        self.tap = host.lab.unique("tvm") if beside else "t" + self.namespace
+        # The interface that holds the addresses.
+        self.device = nic = "eth1" if beside else "eth0"
         sysctl(self.namespace, ipv6__conf__default__accept_dad=0, ipv6__conf__default__router_solicitations=0)
         ip(
-            f"link add {self.tap} mtu {mtu} type veth peer name eth0 address {mac} mtu {mtu} netns {self.namespace}",
+            f"link add {self.tap} mtu {mtu} type veth peer name {nic} address {mac} mtu {mtu} netns {self.namespace}",
             f"link set {self.tap} arp off up",
             namespace=host.namespace,
         )
         # The userspace datapath does not fill in offloaded checksums.
-        self.run("ethtool", "-K", "eth0", "tx", "off")
+        self.run("ethtool", "-K", nic, "tx", "off")
         usable = [cidr for cidr in self.cidrs if HAS_IPV6 or ":" not in cidr]
-        lines = ["link set eth0 up", *(f"address add {cidr} dev eth0" for cidr in usable)]
-        if any("." in cidr for cidr in self.cidrs):
-            lines.append(f"route add {METADATA[4]} {f'via {via}' if via else ''} dev eth0")
+        lines = [f"link set {nic} up", *(f"address add {cidr} dev {nic}" for cidr in usable)]
+        if any("." in cidr for cidr in self.cidrs) and not beside:
+            lines.append(f"route add {METADATA[4]} {f'via {via}' if via else ''} dev {nic}")
         ip(*lines, namespace=self.namespace)
 
     @property
@@ -54,7 +59,7 @@ class Guest:
         """A socket of this guest, connected to the metadata address. Any thread may use it."""
         with inside(self.namespace):
             connection = socket.socket(socket.AF_INET if family == 4 else socket.AF_INET6, kind)
-            scope = (0, socket.if_nametoindex("eth0")) if family == 6 else ()
+            scope = (0, socket.if_nametoindex(self.device)) if family == 6 else ()
         try:
             connection.settimeout(timeout)
             if source:
@@ -94,6 +99,15 @@ class Guest:
             return answer if answer and answer.status == 200 else None
 
         return wait_until(served, f"an answer to {path} in {self.namespace}", within)
+
+    def pings(self, family=4, source=None, timeout=1):
+        """Whether the metadata address answers one echo request."""
+        target = METADATA[4] if family == 4 else f"{METADATA[6]}%{self.device}"
+        options = "-n", "-c", 1, "-W", timeout, *(("-I", source) if source else ())
+        done = self.run("ping", *options, target, check=False)
+        if done.returncode > 1:
+            raise RuntimeError(f"ping failed: {done.stderr}")
+        return done.returncode == 0
 
     @contextlib.contextmanager
     def impatient(self):

@@ -165,16 +165,15 @@ def test_a_metadata_port_that_is_missing_or_made_again_is_followed(site):
     site.wait_served(port)
 
 
-def test_ports_that_cannot_be_told_apart_are_not_served(site):
+def test_a_port_whose_replies_might_reach_another_vm_is_not_served(site):
     victim = site.boot()
     bystander, other = site.boot(victim.network), site.boot(victim.network)
-    site.cloud.ovn.nbctl(
-        "lsp-set-port-security", other.id, f"{other.mac} {other.addresses[0]}", f"{victim.mac} 10.0.0.99"
-    )
-    for port in (victim, other):
-        site.wait_skipped(port, "shares a MAC")
+    # Neutron writes an address pair's MAC like this.
+    site.cloud.ovn.nbctl("lsp-set-addresses", other.id, f"{other.mac} {other.addresses[0]}", victim.mac)
+    site.wait_skipped(victim, "shares a MAC")
     assert is_silent(victim.guest)
-    site.cloud.ovn.nbctl("lsp-set-port-security", other.id, "--", "lsp-set-addresses", other.id, "unknown")
+    assert who(other.guest) == other.instance_id
+    site.cloud.ovn.nbctl("lsp-set-addresses", other.id, "unknown")
     site.wait_skipped(other, "'unknown'")
     site.wait_served(victim)
     assert who(bystander.guest) == bystander.instance_id

@@ -71,6 +71,19 @@ def test_a_vm_that_takes_an_old_ones_place_gets_nothing_until_the_agent_is_back(
     site.cloud.destroy(new)
 
 
+def test_on_the_ovs_driver_a_vm_with_another_mac_gets_nothing_at_an_old_ones_number(lab):
+    site = Deployment(lab, "ovs")
+    old = numbered_guest(site)
+    with frozen_agent(site):
+        new = Port(old.network, old.cidrs)
+        unplug_and_wait(old)
+        plug_at_same_number(site.cloud, new, site.cloud.guest_for(new))
+        wait_for_switch(site, new)
+        assert is_silent(new.guest)
+    site.wait_served(new)
+    assert who(new.guest) == new.instance_id
+
+
 def test_they_stand_again_after_the_database_restarts(site):
     old = numbered_guest(site)
     site.host.ovsdb_server.stop()

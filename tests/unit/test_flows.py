@@ -1,13 +1,15 @@
 """What the flows and the tripwires say."""
 
+import pytest
 from msgspec.structs import replace
 
 from doorstep.agent.host.tripwires import transactions
 from doorstep.agent.plan import flows, steering
+from doorstep.agent.plan.nics import claim_of, plan_nics
 from doorstep.agent.plan.slots import Slot
 from doorstep.agent.snapshot import Skipped
-from doorstep.common.contracts.devices import BridgePort
-from doorstep.common.model.addresses import GATEWAY_MAC, LINK_LOCAL, POOL_MAC
+from doorstep.common.contracts.devices import BridgePort, MetadataPort
+from doorstep.common.model.addresses import GATEWAY_MAC, LINK_LOCAL, POOL_MAC, alias_prefix, slot_of
 from doorstep.common.ovsdb.database import as_uuid
 from tests.unit.support import INSTANCES, METADATA_PORT, TAPS, a_port, planned
 
@@ -22,6 +24,10 @@ def slots_of(port):
 
 def flows_with(words, port):
     return [each for each in flows.port_flows(port, slots_of(port), ATTACHMENT, GATEWAY) if words in each.match]
+
+
+def all_flows(*ports):
+    return [each for group in planned(*ports)[0].flows.values() for each in group]
 
 
 def test_a_request_takes_its_slots_address_and_the_reply_goes_to_the_mac_on_record():
@@ -49,8 +55,52 @@ def test_an_ipv6_address_that_is_written_with_dots_gets_ipv6_flows():
 
 
 def test_arp_is_answered_for_the_metadata_address_and_the_next_hops_alone():
-    asked = [each.match.rpartition("=")[2] for each in flows_with("arp_op=1", a_port(next_hops=("10.0.0.2",)))]
-    assert asked == ["169.254.169.254", "10.0.0.2"]
+    for ingress in (METADATA_PORT, ON_BRIDGE):
+        asked = [each for each in all_flows(a_port(ingress=ingress, next_hops=("10.0.0.2",))) if "arp_op" in each.match]
+        assert [each.match.rpartition("=")[2] for each in asked] == ["169.254.169.254", "10.0.0.2"]
+
+
+@pytest.mark.parametrize("is_ovn", [True, False])
+def test_flows_grow_with_the_sum_of_a_vms_nics_and_addresses(is_ovn):
+    def count(nics, addresses):
+        ports = [
+            a_port(
+                nic,
+                instance_id=INSTANCES[0],
+                ingress=METADATA_PORT if is_ovn else BridgePort("br-int", nic + 1),
+                addresses=tuple(f"10.0.{nic}.{number}" for number in range(addresses)),
+            )
+            for nic in range(nics)
+        ]
+        found = all_flows(*ports)
+        assert len({each.match for each in found}) == len(found)
+        return len(found)
+
+    assert count(30, 8) - count(20, 8) == count(20, 8) - count(10, 8) == 10 * (count(3, 8) - count(2, 8))
+    assert count(30, 9) - count(30, 8) <= 30 * 6
+
+
+def test_no_two_flows_clash_however_many_nics_and_equal_addresses_a_vm_has():
+    same = {"instance_id": INSTANCES[0], "addresses": ("10.0.0.5",), "interface": None}
+    for ingress in (lambda n: MetadataPort(f"meta{n % 2}", METADATA_PORT.mac), lambda n: BridgePort("br-int", n + 1)):
+        found = all_flows(*(a_port(n, ingress=ingress(n), **same) for n in range(256)))
+        assert len({each.match for each in found}) == len(found)
+
+
+def test_only_a_nic_that_the_hypervisor_vouches_for_shares_its_vms_addresses():
+    def has_sibling(**other):
+        ports = a_port(0), a_port(1, instance_id=INSTANCES[0], **other)
+        return plan_nics([claim_of(port) for port in ports])["port0"].has_siblings
+
+    assert has_sibling()
+    assert not any(
+        has_sibling(**each) for each in ({"vouched": False}, {"project_id": "q"}, {"parent_port_id": "port0"})
+    )
+
+
+def test_an_alias_leads_back_to_its_slot():
+    assert (alias_prefix(0x102, "10.0.0.5"), alias_prefix(0x102, "fd00::5")) == ("241.1.2.0/24", "fe80:1:2:102::/64")
+    assert slot_of("241.1.2.77") == slot_of("fe80:1:2:102::4d") == 0x102
 
 
 def test_on_a_patch_link_a_label_stands_for_the_guests_port_number():

@@ -15,6 +15,7 @@ from doorstep.agent.snapshot import Port
 from doorstep.agent.sources.ovn.ports import Knowledge, join
 from doorstep.agent.sources.ovs import read_snapshot
 from doorstep.common.contracts import paths, records
+from doorstep.common.contracts.identity import MapEntry
 from doorstep.common.errors import InputError
 from doorstep.common.model.switch import Switch
 from doorstep.common.system import netns
@@ -80,7 +81,8 @@ def test_every_port_that_neutron_accepts_is_served_and_its_plan_is_taken(driver,
     [port] = ports_of(driver, mac, written, project)
     assert isinstance(port, Port), port.reason
     plan, _ = planned(port, offered=services(a_listener(projects=[project])))
-    assert plan.ports["port0"].flows and len(plan.guests_map) == 1 + len(port.addresses)
+    assert plan.ports["port0"].flows
+    assert {MapEntry.decode(each).address for each in plan.guests_map.values()} > set(port.addresses)
     check_with_ovs_ofctl(plan)
     check_with_haproxy(plan)
 

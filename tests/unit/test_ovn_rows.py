@@ -38,7 +38,7 @@ def test_the_next_hop_is_the_localports_address_in_the_guests_subnet():
 @given(mutations_of(f"{MAC} 10.0.0.5 fd00::5"), mutations_of("10.0.0.5/24 fd00::5/64"), mutations_of("project"))
 def test_a_mangled_row_is_refused_or_holds_only_plain_text(entry, cidrs, project):
     binding = read_row(row(entry, cidrs=cidrs, project_id=project))
-    words = [binding.project_id, binding.mac, *binding.cidrs]
+    words = [binding.project_id, *filter(None, [binding.mac]), *binding.claimed_macs, *binding.cidrs]
     assert binding.problem or all(word.isascii() and word and not set(word) & set(" ,;|%\n") for word in words)
     localport = read_row(row(entry, kind="localport", device_id="ovnmeta-n"))
     assert localport is None or len(localport.mac) == 17

@@ -13,6 +13,7 @@ from doorstep.agent.snapshot import Skipped, Snapshot, Trunk
 from doorstep.common.contracts.devices import BridgePort, MetadataPort
 from doorstep.common.contracts.records import SubportFacts
 from doorstep.common.contracts.table import Table, Update
+from doorstep.common.model.addresses import SLOT_COUNT
 from doorstep.common.model.difference import difference
 from doorstep.responder.table import LiveTable
 from tests.unit.support import ENVIRONMENT, INSTANCES, a_listener, a_port, planned, services, switch_with
@@ -136,6 +137,14 @@ def test_two_ports_with_one_hash_get_no_slot_until_one_leaves(monkeypatch):
     host.port_leaves_or_goes_bad(0, skipped=False)
     host.reconcile()
     assert host.plan.ports.keys() == {"port1"}
+
+
+def test_a_full_pool_costs_a_port_only_its_later_addresses():
+    port = a_port(addresses=("10.0.0.5", "10.0.0.6"))
+    kept = dict(zip(list(port_planner.owners_of(port).values())[:2], (1, 2), strict=True))
+    pool, snapshot = SlotPool(kept, frozenset(range(3, SLOT_COUNT + 1))), Snapshot({port.port_id: port})
+    served = plan_host(snapshot, switch_with([]), services(), ENVIRONMENT, pool, PortCache()).ports[port.port_id].port
+    assert (served.addresses, served.omissions) == (("10.0.0.5",), ("no slot is free for 1 of its addresses",))
 
 
 def test_a_channel_is_granted_by_network_by_project_to_all_or_by_the_api():

@@ -1,5 +1,6 @@
 """What the two drivers make of their databases' rows."""
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
@@ -13,10 +14,10 @@ from doorstep.common.contracts import records
 from doorstep.common.contracts.devices import BridgePort, MetadataPort
 from doorstep.common.model.switch import OWNER_KEY, Interface, Switch
 from doorstep.common.ovsdb.local import read_switch
-from tests.unit.support import INSTANCES
+from tests.unit.support import INSTANCES, planned
 
 HERE, THERE = 1, 2
-MAC, META_MAC = "fa:16:3e:00:00:01", "fa:16:3e:00:01:00"
+MAC, OTHER_MAC, META_MAC = "fa:16:3e:00:00:01", "fa:16:3e:00:00:02", "fa:16:3e:00:01:00"
 
 
 def row(name, mac=MAC, address="10.0.0.5", device_id=INSTANCES[0], **columns):
@@ -74,6 +75,48 @@ def test_a_new_parent_waits_for_its_subports_networks_and_a_served_one_does_not(
     assert (subport.port_id, subport.vlan, subport.cidrs) == ("sub", 7, ("10.0.0.5/24",))
 
 
+def test_only_the_port_whose_mac_another_vm_claims_is_skipped():
+    borrower = replace(row("b", OTHER_MAC, "10.0.0.6"), claimed_macs=frozenset((OTHER_MAC, MAC)))
+    taps = {"a": tap("a"), "b": tap("b", vm_id=None)}
+    ports = join(Knowledge(HERE, taps, [row("a"), borrower], [LOCALPORT]), PortCache()).ports
+    assert "shares a MAC with local port 'b'" in ports["a"].reason
+    assert isinstance(ports["b"], Port)
+    for sibling in (borrower, replace(borrower, parent="a", tag=7)):
+        ports = joined(row("a"), sibling, plugged="a" if sibling.parent else "ab").ports
+        assert [type(each) for each in ports.values()] == [Port, Port]
+
+
+def test_the_hypervisor_says_which_of_several_macs_is_the_ports_own():
+    binding = replace(row("a"), mac="", claimed_macs=frozenset((MAC, OTHER_MAC)))
+    assert "several MACs" in joined(binding).ports["a"].reason
+    known = Knowledge(HERE, {"a": tap("a", attached_mac=OTHER_MAC.upper())}, [binding], [LOCALPORT])
+    assert join(known, PortCache()).ports["a"].mac == OTHER_MAC
+
+
+def test_one_bad_address_costs_only_itself():
+    port = joined(row("a", address="10.0.0.999 10.0.0.5")).ports["a"]
+    assert port.addresses == ("10.0.0.5",)
+    assert port.omissions == ("1 of its addresses cannot be used: '10.0.0.999' is not an IP address",)
+
+
+@pytest.mark.parametrize("vm_id", [INSTANCES[0], None])
+def test_a_trunk_whose_parent_cannot_ask_is_listed_only_on_the_hypervisors_word(vm_id):
+    unknown = {"mac": "", "claimed_macs": frozenset()}
+    parent, subport = replace(row("b"), **unknown), replace(row("sub", parent_port="b", tag=7), **unknown)
+    taps = {"a": tap("a"), "b": tap("b", vm_id=vm_id, attached_mac=OTHER_MAC)}
+    ports = join(Knowledge(HERE, taps, [row("a"), parent, subport], [LOCALPORT]), PortCache()).ports
+    assert "'unknown'" in ports["b"].reason
+    table = planned(*ports.values())[0].table
+    [guest] = table.guests.values()
+    listed = [
+        (trunk.mac_address, each.segmentation_id, each.cidrs)
+        for document in filter(None, [table.trunks.get(guest.vm)])
+        for trunk in document.trunks
+        for each in trunk.trunk_details.sub_ports
+    ]
+    assert listed == ([(OTHER_MAC, 7, ("10.0.0.5/24",))] if vm_id else [])
+
+
 names = st.sampled_from("abc")
 bindings = st.builds(
     row,
@@ -119,6 +162,38 @@ def test_stale_or_broken_facts_are_skipped_and_fenced():
     for interface in (with_facts("x", "earlier"), replace(with_facts("x"), facts="{")):
         skipped = ovs_ports(interface)["a"]
         assert (skipped.bridge_port, skipped.waiting) == (BridgePort("br-int", 1), False)
+
+
+def with_record(**changes):
+    interface = with_facts("x")
+    return replace(interface, facts=records.encode({**records.decode(interface.facts, ""), **changes}))
+
+
+SUBPORT = {"port_id": "sub", "vlan": 7}
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"cidrs": ["10.0.0.5/24", "10.0.0.5/99"]},
+        {"cidrs": [f"10.0.{number >> 8}.{number & 255}/16" for number in range(5, 60000)]},
+        {"unused_gateways": ["fd00::1"]},
+        {"channels": 7},
+        {"trunk_id": "a b"},
+        {"subports": [{"port_id": "bad", "vlan": 0}, None, SUBPORT]},
+        {"subports": [{**SUBPORT, "mac": "ff:ff:ff:ff:ff:ff"}]},
+    ],
+    ids=["address", "many addresses", "gateway", "channels", "trunk", "subport", "subport's MAC"],
+)
+def test_a_lesser_fault_in_the_facts_is_said_and_the_rest_is_served(fault):
+    port = ovs_ports(with_record(**{"subports": [SUBPORT]} | fault))["a"]
+    assert (port.addresses[0], [each.vlan for each in port.trunk.subports]) == ("10.0.0.5", [7])
+    assert len(port.omissions) == 1
+
+
+def test_a_parent_that_is_down_keeps_its_trunk():
+    skipped = ovs_ports(with_record(admin_state_up=False, subports=[SUBPORT]))["a"]
+    assert (skipped.as_parent.instance_id, skipped.as_parent.trunk.subports[0].vlan) == (INSTANCES[0], 7)
 
 
 def test_the_switch_is_read_with_doorsteps_own_interfaces_apart():

@@ -5,6 +5,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import prometheus_client
@@ -17,7 +18,7 @@ from doorstep.agent.reconciler import Outcome
 from doorstep.common.contracts.report import ChannelReport, Status
 from doorstep.common.contracts.troubles import Trouble
 from doorstep.common.errors import HostError
-from doorstep.common.health import probe
+from doorstep.common.health import frames, probe
 from doorstep.common.health.examination import Examination
 from doorstep.common.system.state import StateDirectory
 
@@ -92,6 +93,7 @@ class Metrics(Collector):
         yield _counter("process_starts", "Times that the agent started a process.", ["process"], progress.starts)
         yield _counter("proxy_reloads", "Times that the agent reloaded HAProxy.", [], [[progress.reloads]])
         yield from _traffic(seen)
+        yield from _dropped(progress.settings.ovs_rundir)
         yield from _backends(seen.status)
         yield from _responder(seen)
 
@@ -138,6 +140,12 @@ def _traffic(seen: Examination) -> Iterator[Metric]:
     with contextlib.suppress(HostError):
         throttled = [(action, seen.master.counter(action)) for action in ("delayed", "refused")]
         yield _counter("throttled_requests", "Metadata requests over a port's limit.", ["action"], throttled)
+
+
+def _dropped(rundir: Path) -> Iterator[Metric]:
+    with contextlib.suppress(HostError):
+        counts = [(reason.name.lower(), count) for reason, count in frames.dropped(rundir).items()]
+        yield _counter("dropped_frames", "Frames for a metadata address that were dropped.", ["reason"], counts)
 
 
 def _backends(status: Status) -> Iterator[Metric]:

@@ -138,6 +138,7 @@ def _planned(planned: PortPlan, plan: Plan, outcome: Outcome, vlans: Mapping[str
         bridge_port=ingress if isinstance(ingress, BridgePort) else None,
         metadata_port=ingress if isinstance(ingress, MetadataPort) else None,
         channels=tuple(each.name for name, each in table.channels.items() if is_granted(table.grants, name, port)),
+        omissions=port.omissions,
     )
 
 

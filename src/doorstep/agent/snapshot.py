@@ -21,6 +21,17 @@ class Trunk(Struct, frozen=True):
     subports: tuple[SubportFacts, ...]
 
 
+class TrunkParent(Struct, frozen=True):
+    """A VM is told of this trunk, whether or not the parent itself is served."""
+
+    port_id: str
+    instance_id: str
+    project_id: str
+    vouched: bool
+    mac: str | None
+    trunk: Trunk
+
+
 class Port(Identity, frozen=True, kw_only=True):
     """This port can be served. Every string in it has passed `model.text` or `ipaddress`."""
 
@@ -34,17 +45,26 @@ class Port(Identity, frozen=True, kw_only=True):
     api_channels: tuple[str, ...] = ()
     trunk: Trunk | None = None
     parent_port_id: str | None = None
+    # Each of these says what part of the port's record is left out, and why.
+    omissions: tuple[str, ...] = ()
+
+    @property
+    def as_parent(self) -> TrunkParent | None:
+        if self.trunk is None or self.instance_id is None:
+            return None
+        return TrunkParent(self.port_id, self.instance_id, self.project_id, self.vouched, self.mac, self.trunk)
 
     @property
     def bridge_port(self) -> BridgePort | None:
         return self.ingress if isinstance(self.ingress, BridgePort) else None
 
     def skipped(self, reason: str) -> "Skipped":
-        return Skipped(self.port_id, reason, self.instance_id, self.interface, self.bridge_port)
+        as_parent = self.as_parent if self.vouched else None
+        return Skipped(self.port_id, reason, self.instance_id, self.interface, self.bridge_port, as_parent=as_parent)
 
 
 class Skipped(Struct, frozen=True):
-    """This local port is not served. Its strings are unchecked, and only for display."""
+    """This local port is not served. Its own strings are unchecked, and only for display."""
 
     port_id: str
     reason: str
@@ -54,6 +74,8 @@ class Skipped(Struct, frozen=True):
     bridge_port: BridgePort | None = None
     # The port's facts are on their way, so it is not worth a warning.
     waiting: bool = False
+    # This is set only if the hypervisor vouches for the port, and its strings are checked.
+    as_parent: TrunkParent | None = None
 
 
 class Snapshot(Struct, frozen=True):

@@ -28,10 +28,11 @@ def _show(status: Status) -> None:
     if status.nova:
         output.say(f"Nova: {backends.describe(status.nova)}")
     addresses = {port.port_id: " ".join(port.addresses) for port in status.planned}
+    served = {port.port_id: "; ".join(("ready", *port.omissions)) for port in status.planned}
     _table(
         ["PORT", "INSTANCE", "ADDRESSES", "STATE"],
         [
-            [port.port_id, port.instance_id, addresses.get(port.port_id), port.reason or "ready"]
+            [port.port_id, port.instance_id, addresses.get(port.port_id), port.reason or served[port.port_id]]
             for port in sorted(ports, key=lambda port: port.ready, reverse=True)
         ],
     )

@@ -109,15 +109,21 @@ def transactions(wire: Tripwire) -> list[list[Operation]]:
     # Nova and libvirt name the same VM under different keys.
     same_owner = dict.fromkeys(VM_KEYS, wire.owner) if wire.owner and wire.owner_key in VM_KEYS else owner
     gone = _wait([*is_row(wire.interface), ["external_ids", "includes", as_map(owner)]], "==")
+    same_mac = ["external_ids", "includes", as_map({MAC_KEY: wire.mac})]
     newcomer = [
-        ["external_ids", "includes", as_map({MAC_KEY: wire.mac})],
         ["external_ids", "excludes", as_map(same_owner)],
         *(["_uuid", "!=", as_uuid(twin)] for twin in wire.twins),
     ]
     cut = bridge.detachment(wire.attachment)
-    # A number that is asked for shows at once, and any other only when the switch has given it.
-    numbers = [[[column, "==", wire.ofport]] for column in ("ofport_request", "ofport")] if wire.ofport else [[]]
-    return [[gone, _wait([*newcomer, *number], "!="), cut] for number in numbers]
+    if wire.ofport:
+        # The flows serve any MAC at this number, which the switch itself gives to no other port for an hour.
+        kinds = [
+            [*newcomer, ["ofport_request", "==", wire.ofport]],
+            [same_mac, *newcomer, ["ofport", "==", wire.ofport]],
+        ]
+    else:
+        kinds = [[same_mac, *newcomer]]
+    return [[gone, _wait(where, "!="), cut] for where in kinds]
 
 
 def _wait(where: Clauses, until: str) -> Operation:

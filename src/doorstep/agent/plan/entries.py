@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from doorstep.agent.plan.slots import Slot
-from doorstep.agent.snapshot import Port
+from doorstep.agent.plan.slots import Slot, sources_of
+from doorstep.agent.snapshot import Port, TrunkParent
 from doorstep.common.contracts.identity import MapEntry, Route, signature
 from doorstep.common.contracts.table import GuestEntry, SubportEntry, TrunkDetails, TrunkEntry, TrunksDocument
-from doorstep.common.model.addresses import slot_prefix
+from doorstep.common.model.addresses import alias_prefix, slot_prefix
 
 
 def guest_key(slots: Sequence[Slot]) -> str:
@@ -21,22 +21,33 @@ def vm_of(port: Port) -> str | None:
     """
     if port.instance_id is None:
         return None
-    return f"vm-{port.instance_id}" if port.vouched else f"port-{port.parent_port_id or port.port_id}"
+    return _vm_key(port.instance_id, port.vouched, port.parent_port_id or port.port_id)
 
 
-def map_entries(port: Port, slots: Sequence[Slot], has_trunks: bool, secret: str) -> dict[str, str]:
+def vm_of_parent(parent: TrunkParent) -> str:
+    return _vm_key(parent.instance_id, parent.vouched, parent.port_id)
+
+
+def _vm_key(instance_id: str, vouched: bool, port_id: str) -> str:
+    return f"vm-{instance_id}" if vouched else f"port-{port_id}"
+
+
+def map_entries(port: Port, slots: Sequence[Slot], has_aliases: bool, has_trunks: bool, secret: str) -> dict[str, str]:
     route = Route.NO_INSTANCE if not port.instance_id else Route.WITH_TRUNKS if has_trunks else Route.DIRECT
     signed = signature(secret, port.instance_id) if port.instance_id else ""
+    addresses = {slot_prefix(slot.number, slot.address): slot.address for slot in slots}
+    if has_aliases:
+        addresses |= {alias_prefix(slot.number, address): address for address, slot in sources_of(port, slots).items()}
     return {
-        slot_prefix(slot.number, slot.address): MapEntry(
+        prefix: MapEntry(
             **port.identity_fields(),
             key=guest_key(slots),
             route=route,
             signature=signed,
-            address=slot.address,
+            address=address,
             proxy_identity=port.proxy_id(),
         ).encode()
-        for slot in slots
+        for prefix, address in addresses.items()
     }
 
 
@@ -44,13 +55,12 @@ def guest_entry(port: Port, slots: Sequence[Slot]) -> GuestEntry:
     return GuestEntry(**port.identity_fields(), vm=vm_of(port), slots=tuple((s.number, s.address) for s in slots))
 
 
-def trunks_document(parents: Sequence[Port]) -> TrunksDocument:
+def trunks_document(parents: Sequence[TrunkParent]) -> TrunksDocument:
     trunks = []
     for parent in sorted(parents, key=lambda each: each.port_id):
-        if parent.trunk:
-            subports = tuple(
-                SubportEntry(each.port_id, each.mac, "vlan", each.vlan, each.network_id, each.cidrs, each.mtu)
-                for each in sorted(parent.trunk.subports, key=lambda each: (each.vlan, each.port_id))
-            )
-            trunks.append(TrunkEntry(parent.mac, parent.port_id, TrunkDetails(parent.trunk.trunk_id, subports)))
+        subports = tuple(
+            SubportEntry(each.port_id, each.mac, "vlan", each.vlan, each.network_id, each.cidrs, each.mtu)
+            for each in sorted(parent.trunk.subports, key=lambda each: (each.vlan, each.port_id))
+        )
+        trunks.append(TrunkEntry(parent.mac, parent.port_id, TrunkDetails(parent.trunk.trunk_id, subports)))
     return TrunksDocument(tuple(trunks))

@@ -1,14 +1,15 @@
 """The flows of br-doorstep, which swap a guest's addresses for its slots and back.
 
-Table 0 holds all that the agent installs, and drops the rest. Replies always go to the MAC on
-record, so one who sends from another's addresses cannot finish a handshake.
+Table 0 holds all that the agent installs, and drops the rest. This module has the flows for a
+request that comes with its port's own MAC and address, and `indirect_flows` has those for any other.
+Replies go only to the VM that has the address, so one who sends from another's cannot finish a handshake.
 
-Table 1 holds one learned flow for each port: the address that last solicited the gateway, which
-gets the advertisement. The gateway's kernel thus sees one neighbour for each port, however many
-addresses a guest makes up.
+Table 1 holds one learned flow for each port, and one for the rest of each OVN network: who last
+solicited the gateway, and so gets the advertisement. The gateway's kernel thus sees one neighbour
+for each, however many addresses a guest makes up.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from ipaddress import IPv6Address
 from typing import NamedTuple
@@ -27,9 +28,11 @@ from doorstep.common.model.addresses import (
     slot_v6,
 )
 
-_RESETS, _NEIGHBOURS, _FIXED, _BROAD = (f"priority={number}" for number in (400, 300, 200, 100))
+_RESETS, _NEIGHBOURS, _OTHER_NEIGHBOURS, _FIXED, _BROAD = (f"priority={n}" for n in (400, 300, 250, 200, 100))
 _UPPER_HALF = "ffff:ffff:ffff:ffff::"
+_UNTAGGED = "vlan_tci=0/0x1fff"
 SOLICITATION = f"icmp6,icmp_type=135,icmp_code=0,nd_target={METADATA_V6}"
+TO_METADATA = (f"ip,nw_dst={METADATA_V4}", f"ipv6,ipv6_dst={METADATA_V6}")
 
 
 class Flow(NamedTuple):
@@ -44,13 +47,37 @@ class Flow(NamedTuple):
 
 # Flows are grouped by the ID of their port.
 FlowGroups = Mapping[str, tuple[Flow, ...]]
-# This group has the flows that belong to no port. No port can have this name.
+# This group has the flows that belong to no port. No port can have this name, or any that begins with a space.
 SHARED = " shared"
+
+
+@dataclass(frozen=True, slots=True)
+class Link:
+    """Frames pass between br-doorstep and a guest like this."""
+
+    attachment: int
+    gateway: int
+    # This matches the guest's frames. On the ovs driver it holds whatever MAC they come from.
+    sender: str
+    # The guest knows Doorstep by the first MAC, and replies leave br-doorstep from the second.
+    service_mac: str
+    reply_from: str
+
+
+def link_of(port: Port, slots: Sequence[Slot], attachment: int, gateway: int) -> Link:
+    if isinstance(port.ingress, MetadataPort):
+        return Link(attachment, gateway, f"in_port={attachment},dl_src={port.mac}", port.ingress.mac, port.ingress.mac)
+    label = label_mac(slots)
+    return Link(attachment, gateway, f"in_port={attachment},dl_dst={label}", GATEWAY_MAC, label)
 
 
 def label_mac(slots: Sequence[Slot]) -> str:
     """Return a MAC that labels a port's frames on a patch link, where the number of its own port is lost."""
     return "0e:" + slots[0].owner.to_bytes(5).hex(":")
+
+
+def to_gateway(gateway: int) -> str:
+    return f"set_field:{POOL_MAC}->eth_src,set_field:{GATEWAY_MAC}->eth_dst,output:{gateway}"
 
 
 def gateway_flows(gateway: int) -> tuple[Flow, ...]:
@@ -63,88 +90,78 @@ def gateway_flows(gateway: int) -> tuple[Flow, ...]:
     )
 
 
-@dataclass(frozen=True, slots=True)
-class _Path:
-    """All of one port's flows share these fragments."""
-
-    from_guest: str
-    from_gateway: str
-    to_gateway: str
-    # The guest knows Doorstep by the first MAC, and replies leave br-doorstep from the second.
-    service_mac: str
-    reply_from: str
-    to_guest: str
+def network_flows(mac: str, next_hops: Iterable[str], attachment: int, gateway: int) -> tuple[Flow, ...]:
+    """Tell whoever asks on an OVN network, such as its router, the metadata port's MAC. That is no secret."""
+    link = Link(attachment, gateway, f"in_port={attachment}", mac, mac)
+    # No port has slot 0.
+    asker = slot_v6(0, f"{attachment:x}")
+    return (*_arp(link, sorted(next_hops), 0), *_discovery(link, _OTHER_NEIGHBOURS, asker, 0, attachment << 16))
 
 
 def port_flows(port: Port, slots: Sequence[Slot], attachment: int, gateway: int) -> tuple[Flow, ...]:
-    from_guest = f"in_port={attachment},dl_src={port.mac},vlan_tci=0/0x1fff"
-    if isinstance(port.ingress, MetadataPort):
-        service_mac = reply_from = port.ingress.mac
-    else:
-        service_mac, reply_from = GATEWAY_MAC, label_mac(slots)
-        from_guest += f",dl_dst={reply_from}"
-    path = _Path(
-        from_guest=from_guest,
-        from_gateway=f"in_port={gateway}",
-        to_gateway=f"set_field:{POOL_MAC}->eth_src,set_field:{GATEWAY_MAC}->eth_dst,output:{gateway}",
-        service_mac=service_mac,
-        reply_from=reply_from,
-        to_guest=f"set_field:{reply_from}->eth_src,set_field:{port.mac}->eth_dst,output:{attachment}",
-    )
-    flows = [*_arp(port, path, slots[0].cookie), *_discovery(path, slots[0])]
+    link, first = link_of(port, slots, attachment, gateway), slots[0]
+    flows = [*_discovery(link, _NEIGHBOURS, slot_v6(first.number, "1"), first.cookie, first.number)]
+    from_guest = f"{link.sender},{_UNTAGGED}"
+    if not isinstance(port.ingress, MetadataPort):
+        flows += _arp(link, port.next_hops, first.cookie)
+        from_guest += f",dl_src={port.mac}"
+    to_guest = f"set_field:{link.reply_from}->eth_src,set_field:{port.mac}->eth_dst,output:{attachment}"
     for slot in slots:
-        flows += _translation(path, slot)
+        flows += _translation(slot, from_guest, to_guest, gateway)
     return tuple(flows)
 
 
-def _translation(path: _Path, slot: Slot) -> Iterator[Flow]:
+def translated(slot: Slot) -> str:
+    """Return what the gateway sees for the slot's address. A link-local address keeps its lower half."""
     if slot.address == LINK_LOCAL:
-        band, guest, translated = _BROAD, f"fe80::/{_UPPER_HALF}", f"{slot_v6(slot.number)}/{_UPPER_HALF}"
-    else:
-        band, guest = _FIXED, slot.address
-        translated = slot_v4(slot.number) if is_ipv4(guest) else slot_v6(slot.number, "1")
-    ip, metadata = ("ip", METADATA_V4) if is_ipv4(guest) else ("ipv6", METADATA_V6)
-    yield Flow(
-        slot.cookie,
-        f"{band},{path.from_guest},{ip},{ip}_src={guest},{ip}_dst={metadata}",
-        f"{_rewrite(f'{ip}_src', translated)},{path.to_gateway}",
-    )
-    yield Flow(
-        slot.cookie,
-        f"{band},{path.from_gateway},{ip},{ip}_dst={translated}",
-        f"{_rewrite(f'{ip}_dst', guest)},{path.to_guest}",
-    )
+        return f"{slot_v6(slot.number)}/{_UPPER_HALF}"
+    return slot_v4(slot.number) if is_ipv4(slot.address) else slot_v6(slot.number, "1")
 
 
-def _rewrite(field: str, value: str) -> str:
+def rewrite(field: str, value: str) -> str:
     """Write the action in the form that the switch gives back, or the audit would take every such flow for changed."""
     address, _, mask = value.partition("/")
     return f"load:{int(IPv6Address(address)) >> 64:#x}->{field}[64..127]" if mask else f"set_field:{address}->{field}"
 
 
-def _arp(port: Port, path: _Path, cookie: int) -> Iterator[Flow]:
+def _translation(slot: Slot, from_guest: str, to_guest: str, gateway: int) -> Iterator[Flow]:
+    band, guest = (_BROAD, f"fe80::/{_UPPER_HALF}") if slot.address == LINK_LOCAL else (_FIXED, slot.address)
+    ip, metadata = ("ip", METADATA_V4) if is_ipv4(guest) else ("ipv6", METADATA_V6)
+    yield Flow(
+        slot.cookie,
+        f"{band},{from_guest},{ip},{ip}_src={guest},{ip}_dst={metadata}",
+        f"{rewrite(f'{ip}_src', translated(slot))},{to_gateway(gateway)}",
+    )
+    yield Flow(
+        slot.cookie,
+        f"{band},in_port={gateway},{ip},{ip}_dst={translated(slot)}",
+        f"{rewrite(f'{ip}_dst', guest)},{to_guest}",
+    )
+
+
+def _arp(link: Link, next_hops: Iterable[str], cookie: int) -> Iterator[Flow]:
     answer = (
         "push:arp_tpa,move:arp_spa->arp_tpa,pop:arp_spa,set_field:2->arp_op,"
-        f"set_field:{path.service_mac}->arp_sha,set_field:{port.mac}->arp_tha,"
-        f"set_field:{path.reply_from}->eth_src,set_field:{port.mac}->eth_dst,in_port"
+        f"move:arp_sha->arp_tha,set_field:{link.service_mac}->arp_sha,"
+        f"move:eth_src->eth_dst,set_field:{link.reply_from}->eth_src,in_port"
     )
-    for address in dict.fromkeys((METADATA_V4, *port.next_hops)):
-        yield Flow(cookie, f"{_NEIGHBOURS},{path.from_guest},arp,arp_op=1,arp_tpa={address}", answer)
+    for address in dict.fromkeys((METADATA_V4, *next_hops)):
+        yield Flow(cookie, f"{_NEIGHBOURS},{link.sender},{_UNTAGGED},arp,arp_op=1,arp_tpa={address}", answer)
 
 
-def _discovery(path: _Path, slot: Slot) -> Iterator[Flow]:
-    asker = slot_v6(slot.number, "1")
+def _discovery(link: Link, band: str, asker: str, cookie: int, learned_cookie: int) -> Iterator[Flow]:
     remember = (
-        f"learn(table=1,cookie={slot.number:#x},delete_learned,eth_type=0x86dd,ipv6_dst={asker},"
-        "load:ipv6_src[]->ipv6_dst[])"
+        f"learn(table=1,cookie={learned_cookie:#x},delete_learned,eth_type=0x86dd,ipv6_dst={asker},"
+        "load:ipv6_src[]->ipv6_dst[],load:eth_src[]->eth_dst[])"
     )
     yield Flow(
-        slot.cookie,
-        f"{_NEIGHBOURS},{path.from_guest},{SOLICITATION}",
-        f"{remember},set_field:{asker}->ipv6_src,set_field:{POOL_MAC}->nd_sll,{path.to_gateway}",
+        cookie,
+        f"{band},{link.sender},{_UNTAGGED},{SOLICITATION}",
+        f"{remember},set_field:{asker}->ipv6_src,set_field:{POOL_MAC}->nd_sll,{to_gateway(link.gateway)}",
     )
     yield Flow(
-        slot.cookie,
-        f"{_NEIGHBOURS},{path.from_gateway},icmp6,icmp_type=136,icmp_code=0,ipv6_dst={asker}",
-        f"resubmit(,1),set_field:{path.service_mac}->nd_tll,{path.to_guest}",
+        cookie,
+        f"{band},in_port={link.gateway},icmp6,icmp_type=136,icmp_code=0,ipv6_dst={asker}",
+        f"resubmit(,1),set_field:{link.service_mac}->nd_tll,"
+        f"set_field:{link.reply_from}->eth_src,output:{link.attachment}",
     )

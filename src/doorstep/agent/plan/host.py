@@ -7,14 +7,15 @@ from msgspec import Struct
 
 from doorstep.agent.cache import PortCache
 from doorstep.agent.plan import listeners, steering, wiring
-from doorstep.agent.plan.flows import SHARED, Flow, FlowGroups, gateway_flows
+from doorstep.agent.plan.flows import SHARED, Flow, FlowGroups, gateway_flows, network_flows
 from doorstep.agent.plan.haproxy.config import ProxyConfig, proxy_config
 from doorstep.agent.plan.haproxy.syntax import Environment
+from doorstep.agent.plan.indirect_flows import stage_flows
 from doorstep.agent.plan.ports import PlannedPorts, PortPlan, plan_ports
 from doorstep.agent.plan.slots import SlotPool
 from doorstep.agent.plan.tripwires import Guarded, Tripwire, plan_tripwires
 from doorstep.agent.snapshot import Services, Skipped, Snapshot
-from doorstep.common.contracts.devices import GATEWAY_PORT, Attachment, SwitchPort
+from doorstep.common.contracts.devices import GATEWAY_PORT, Attachment, MetadataPort, SwitchPort
 from doorstep.common.contracts.table import ChannelEntry, ResponderSettings, Table
 from doorstep.common.model.switch import Switch
 
@@ -48,11 +49,11 @@ def plan_host(
     tenants = {(each.port.network_id, each.port.project_id, each.port.api_channels) for each in ports}
     grants = cache.get(SHARED, listeners.grants, services.listeners, tenants)
     proxy, responder_settings, channels = cache.get(SHARED, _plan_services, services, environment)
-    cache.end_pass()
-
     flows = {port_id: each.flows for port_id, each in planned.ports.items()}
     if (gateway := switch.own_interfaces.get(GATEWAY_PORT)) and gateway.is_open and gateway.ofport:
-        flows[SHARED] = gateway_flows(gateway.ofport)
+        flows[SHARED] = cache.get(SHARED, _shared_flows, gateway.ofport)
+        flows |= _network_flows(planned, switch, gateway.ofport, cache)
+    cache.end_pass()
     guarded = [
         Guarded(each.port.interface, each.port.mac, each.port.bridge_port, each.attachment.inner)
         for each in ports
@@ -74,6 +75,22 @@ def plan_host(
         steering=_steering(planned, attachments, switch),
         tripwires=plan_tripwires(guarded, switch, strangers),
     )
+
+
+def _shared_flows(gateway: int) -> tuple[Flow, ...]:
+    return gateway_flows(gateway) + stage_flows(gateway)
+
+
+def _network_flows(planned: PlannedPorts, switch: Switch, gateway: int, cache: PortCache) -> FlowGroups:
+    next_hops: dict[tuple[str, str], set[str]] = defaultdict(set)
+    for each in planned.ports.values():
+        if isinstance(each.port.ingress, MetadataPort):
+            next_hops[each.attachment.inner, each.port.ingress.mac].update(each.port.next_hops)
+    return {
+        f" {name}": cache.get(name, network_flows, mac, hops, inner.ofport, gateway)
+        for (name, mac), hops in next_hops.items()
+        if (inner := switch.own_interfaces.get(name)) and inner.is_open and inner.ofport
+    }
 
 
 def _steering(planned: PlannedPorts, attachments: Set[Attachment], switch: Switch) -> dict[str, FlowGroups]:

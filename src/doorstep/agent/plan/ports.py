@@ -9,9 +9,11 @@ from msgspec.structs import replace
 
 from doorstep.agent.cache import PortCache
 from doorstep.agent.plan import entries, steering, wiring
-from doorstep.agent.plan.flows import Flow, port_flows
+from doorstep.agent.plan.flows import Flow, link_of, port_flows
+from doorstep.agent.plan.indirect_flows import indirect_flows
+from doorstep.agent.plan.nics import Claim, Nic, claim_of, plan_nics
 from doorstep.agent.plan.slots import Slot, SlotPool, owners_of
-from doorstep.agent.snapshot import Port, Skipped, Snapshot
+from doorstep.agent.snapshot import Port, Skipped, Snapshot, TrunkParent
 from doorstep.common.config.settings import Settings
 from doorstep.common.contracts.devices import GATEWAY_PORT, Attachment, BridgePort
 from doorstep.common.contracts.table import GuestEntry, TrunksDocument
@@ -49,6 +51,8 @@ class _Needs(Struct, frozen=True):
     owners: Mapping[str, int]
     attachment: Attachment
     vm: str | None
+    claim: Claim
+    as_parent: TrunkParent | None
 
 
 def plan_ports(
@@ -62,20 +66,21 @@ def plan_ports(
     pool = pool.given_to({owner for owner, count in wanted.items() if count == 1})
 
     parents = defaultdict(list)
-    for each in needs:
-        if each.port.trunk and each.vm:
-            parents[each.vm].append(each.port)
+    for parent in filter(None, [each.as_parent for each in needs] + [each.as_parent for each in skipped.values()]):
+        parents[entries.vm_of_parent(parent)].append(parent)
     trunks = {vm: cache.get(vm, entries.trunks_document, each) for vm, each in parents.items()}
 
     ofport = {name: each.ofport for name, each in switch.own_interfaces.items() if each.is_open}.get
-    plans = {}
+    plans, nics = {}, plan_nics([each.claim for each in needs])
     for each in needs:
         port_id, numbers = each.port.port_id, tuple(map(pool.assigned.get, each.owners.values()))
-        if None in numbers:
+        # The first two are for its link-local addresses and its first fixed one.
+        if None in numbers[:2]:
             skipped[port_id] = each.port.skipped("no slot is free for one of its addresses")
         else:
             ofports = ofport(each.attachment.outer), ofport(each.attachment.inner), ofport(GATEWAY_PORT)
-            plans[port_id] = cache.get(port_id, _plan_port, each, numbers, ofports, each.vm in trunks, secret)
+            has_trunks = each.vm in trunks
+            plans[port_id] = cache.get(port_id, _plan_port, each, nics[port_id], numbers, ofports, has_trunks, secret)
     return PlannedPorts(plans, skipped, pool, trunks)
 
 
@@ -86,7 +91,7 @@ def _admit(known: Mapping[str, Port | Skipped], subports_inherit: bool) -> tuple
             skipped[port_id] = port
         elif port.parent_port_id is None or not subports_inherit:
             ports.append(port)
-        elif not isinstance(parent := known.get(port.parent_port_id), Port):
+        elif (parent := _identity_giver(known.get(port.parent_port_id))) is None:
             # Served without an identity, it would get a 404, which guests take as final.
             skipped[port_id] = port.skipped(f"its parent {port.parent_port_id} is not served")
         elif port.project_id == parent.project_id:
@@ -96,19 +101,34 @@ def _admit(known: Mapping[str, Port | Skipped], subports_inherit: bool) -> tuple
     return ports, skipped
 
 
+def _identity_giver(parent: Port | Skipped | None) -> Port | TrunkParent | None:
+    return parent.as_parent if isinstance(parent, Skipped) else parent
+
+
 def _needs(port: Port, integration_bridge: str) -> _Needs:
-    return _Needs(port, owners_of(port), wiring.attachment_for(port.ingress, integration_bridge), entries.vm_of(port))
+    attachment = wiring.attachment_for(port.ingress, integration_bridge)
+    return _Needs(port, owners_of(port), attachment, entries.vm_of(port), claim_of(port), port.as_parent)
 
 
 def _plan_port(
-    needs: _Needs, numbers: tuple[int | None, ...], ofports: tuple[int | None, ...], has_trunks: bool, secret: str
+    needs: _Needs,
+    nic: Nic,
+    numbers: tuple[int | None, ...],
+    ofports: tuple[int | None, ...],
+    has_trunks: bool,
+    secret: str,
 ) -> PortPlan:
     port, (outer, inner, gateway) = needs.port, ofports
-    slots = tuple(map(Slot, needs.owners, needs.owners.values(), filter(None, numbers)))
+    wanted = zip(needs.owners.items(), numbers, strict=True)
+    slots = tuple(Slot(address, owner, number) for (address, owner), number in wanted if number)
+    if missing := numbers.count(None):
+        omissions = *port.omissions, f"no slot is free for {missing} of its addresses"
+        port = replace(port, addresses=tuple(slot.address for slot in slots[1:]), omissions=omissions)
     flows: tuple[Flow, ...] = ()
     steered = steering.fence(port.ingress) if isinstance(port.ingress, BridgePort) else ()
     if outer and inner and gateway:
-        flows = port_flows(port, slots, inner, gateway)
+        link = link_of(port, slots, inner, gateway)
+        flows = port_flows(port, slots, inner, gateway) + indirect_flows(port, slots, nic, link)
         if isinstance(port.ingress, BridgePort):
             steered = steering.port_steering(port, port.ingress, slots, outer)
     mtu = port.mtu or USUAL_MTU
@@ -118,7 +138,7 @@ def _plan_port(
         attachment=needs.attachment,
         key=entries.guest_key(slots),
         entry=entries.guest_entry(port, slots),
-        map_entries=entries.map_entries(port, slots, has_trunks, secret),
+        map_entries=entries.map_entries(port, slots, bool(nic.number), has_trunks, secret),
         routes={} if mtu == USUAL_MTU else {slot_prefix(each.number, each.address): mtu for each in slots},
         flows=flows,
         steering=steered,

@@ -6,13 +6,13 @@ only store of slots, and it cannot disagree with itself.
 """
 
 import hashlib
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from msgspec import Struct
 
 from doorstep.agent.snapshot import Port
-from doorstep.common.model.addresses import LINK_LOCAL, SLOT_COUNT
+from doorstep.common.model.addresses import LINK_LOCAL, SLOT_COUNT, link_local_of
 
 # The top byte of a cookie is the version of its layout.
 _COOKIE_V1 = 0xD1
@@ -84,6 +84,11 @@ def owners_of(port: Port) -> dict[str, int]:
         address: int.from_bytes(hashlib.sha256(f"{identity} {address}".encode()).digest()[:_OWNER_BYTES])
         for address in (LINK_LOCAL, *port.addresses)
     }
+
+
+def sources_of(port: Port, slots: Sequence[Slot]) -> dict[str, Slot]:
+    """Return the slots by the addresses that name the port without its MAC. Only one link-local address does."""
+    return {link_local_of(port.mac) if slot.address == LINK_LOCAL else slot.address: slot for slot in slots}
 
 
 def _cookie(owner: int, number: int) -> int:

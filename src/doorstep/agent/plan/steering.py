@@ -6,15 +6,14 @@ port sends to a metadata address. Whatever br-doorstep does not accept ends ther
 
 from collections.abc import Sequence
 
-from doorstep.agent.plan.flows import SOLICITATION, Flow, label_mac
+from doorstep.agent.plan.flows import SOLICITATION, TO_METADATA, Flow, label_mac
 from doorstep.agent.plan.slots import Slot
 from doorstep.agent.snapshot import Port
 from doorstep.common.contracts.devices import BridgePort
 from doorstep.common.contracts.records import STEERING_COOKIE
-from doorstep.common.model.addresses import GATEWAY_MAC, METADATA_V4, METADATA_V6
+from doorstep.common.model.addresses import GATEWAY_MAC, METADATA_V4
 
 _STEER, _FENCE = "priority=30000", "priority=29000"
-_TO_METADATA = (f"ip,nw_dst={METADATA_V4}", f"ipv6,ipv6_dst={METADATA_V6}")
 
 
 def port_steering(port: Port, ingress: BridgePort, slots: Sequence[Slot], patch: int) -> tuple[Flow, ...]:
@@ -26,7 +25,7 @@ def port_steering(port: Port, ingress: BridgePort, slots: Sequence[Slot], patch:
             f"{_STEER},in_port={ingress.ofport},{match}",
             f"set_field:{label}->eth_dst,output:{patch}",
         )
-        for match in (*_TO_METADATA, SOLICITATION, *questions)
+        for match in (*TO_METADATA, SOLICITATION, *questions)
     ]
     reply = Flow(
         STEERING_COOKIE,
@@ -38,7 +37,7 @@ def port_steering(port: Port, ingress: BridgePort, slots: Sequence[Slot], patch:
 
 def fence(ingress: BridgePort) -> tuple[Flow, ...]:
     """Drop the metadata packets of a port that is known but not served."""
-    return tuple(Flow(STEERING_COOKIE, f"{_FENCE},in_port={ingress.ofport},{match}", "drop") for match in _TO_METADATA)
+    return tuple(Flow(STEERING_COOKIE, f"{_FENCE},in_port={ingress.ofport},{match}", "drop") for match in TO_METADATA)
 
 
 def patch_fence(patch: int) -> tuple[Flow, ...]:

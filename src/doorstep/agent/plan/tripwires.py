@@ -22,7 +22,7 @@ class Tripwire(Struct, frozen=True):
     # The newcomer has this MAC, has another owner, and is none of these rows.
     mac: str
     twins: tuple[int, ...]
-    # On the ovs driver it must have the guest's OpenFlow port number too.
+    # On the ovs driver it must have the guest's OpenFlow port number too. If it asks for that, any MAC will do.
     ofport: int | None
     # This Port row is removed.
     attachment: int
@@ -41,20 +41,20 @@ class Guarded(Struct, frozen=True):
 def plan_tripwires(ports: Iterable[Guarded], switch: Switch, strangers: Container[str | None]) -> dict[str, Tripwire]:
     """Return the tripwires by the name of the guest's interface.
 
-    An interface that has the guest's MAC already is on another network or bridge, and trips nothing.
+    An interface that has the guest's MAC or number already is on another network or bridge, and trips nothing.
     The port of each of `strangers` is not known yet, so it may well be the guest's successor.
     """
-    by_mac: dict[tuple[str, int | None], list[int]] = defaultdict(list)
+    by_mac_or_number: dict[str | int | None, list[int]] = defaultdict(list)
     for name, each in switch.interfaces.items():
-        if each.attached_mac and name not in strangers:
-            by_mac[each.attached_mac, None].append(each.uuid)
-            by_mac[each.attached_mac, each.ofport or 0].append(each.uuid)
+        if name not in strangers:
+            by_mac_or_number[each.attached_mac].append(each.uuid)
+            by_mac_or_number[each.ofport].append(each.uuid)
     wires = {}
     for port in ports:
         interface, attachment = switch.interfaces.get(port.interface), switch.own_interfaces.get(port.attachment)
         if interface and attachment:
             mac, ofport = interface.attached_mac or port.mac, port.bridge_port.ofport if port.bridge_port else None
-            rows = by_mac.get((mac, ofport), ())
+            rows = by_mac_or_number.get(ofport or mac, ())
             wires[interface.name] = Tripwire(
                 interface=interface.uuid,
                 owner_key=interface.vm_key if interface.vm_id else "iface-id",

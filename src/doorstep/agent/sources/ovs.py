@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import Any
 
 from doorstep.agent.cache import PortCache
-from doorstep.agent.snapshot import Port, Skipped, Snapshot, Trunk, addresses_of, checked_instance
+from doorstep.agent.snapshot import Port, Skipped, Snapshot, Trunk, TrunkParent, addresses_of, checked_instance
 from doorstep.common.contracts import records
 from doorstep.common.contracts.devices import BridgePort
 from doorstep.common.contracts.records import PortFacts
@@ -12,6 +12,9 @@ from doorstep.common.contracts.troubles import Trouble
 from doorstep.common.errors import InputError
 from doorstep.common.model import text
 from doorstep.common.model.switch import Interface, Switch
+
+# A large trunk could have the same fault thousands of times.
+_MOST_OMISSIONS = 8
 
 
 class OvsSource:
@@ -66,20 +69,24 @@ def _choose(namesakes: list[Port | Skipped]) -> Port | Skipped:
 
 def _port(interface: Interface, vm_id: str | None) -> Port | Skipped:
     ingress = BridgePort(interface.bridge, interface.ofport) if interface.is_open and interface.ofport else None
-    port_id, device_id = interface.iface_id or interface.name, None
+    port_id, device_id, parent = interface.iface_id or interface.name, None, None
+    omissions: list[str] = []
     try:
-        facts = records.decode_facts(interface.facts or "")
+        facts = records.decode_facts(interface.facts or "", omissions)
         if interface.iface_id and interface.iface_id.lower() != facts.port_id.lower() and facts.origin != "local":
             raise InputError(f"its interface still carries the facts of port {facts.port_id}")
         port_id, device_id = facts.port_id, facts.device_id or None
+        instance_id, vouched = _instance(facts, vm_id)
+        trunk = Trunk(facts.trunk_id, facts.subports) if facts.trunk_id or facts.subports else None
+        if trunk and instance_id and vouched:
+            parent = TrunkParent(port_id, instance_id, facts.project_id, vouched, facts.mac, trunk)
         if not facts.admin_state_up:
             raise InputError("the port is administratively down")
-        instance_id, vouched = _instance(facts, vm_id)
     except InputError as error:
-        return Skipped(port_id, str(error), device_id, interface.name, ingress)
+        return Skipped(port_id, str(error), device_id, interface.name, ingress, as_parent=parent)
     if ingress is None:
         reason = f"Open vSwitch has not opened interface {interface.name}"
-        return Skipped(port_id, reason, instance_id, interface.name, waiting=True)
+        return Skipped(port_id, reason, instance_id, interface.name, waiting=True, as_parent=parent)
     return Port(
         port_id=facts.port_id,
         project_id=facts.project_id,
@@ -93,8 +100,9 @@ def _port(interface: Interface, vm_id: str | None) -> Port | Skipped:
         mtu=min(filter(None, (facts.mtu, interface.mtu)), default=None),
         next_hops=facts.unused_gateways,
         api_channels=facts.channels,
-        trunk=Trunk(facts.trunk_id, facts.subports) if facts.trunk_id or facts.subports else None,
+        trunk=trunk,
         parent_port_id=facts.parent_port_id,
+        omissions=tuple(omissions[:_MOST_OMISSIONS]),
     )
 
 

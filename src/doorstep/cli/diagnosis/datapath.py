@@ -8,7 +8,15 @@ from doorstep.cli.diagnosis.switch_trace import Journey
 from doorstep.common.config.settings import Settings
 from doorstep.common.contracts.devices import BRIDGE, GATEWAY_PORT
 from doorstep.common.contracts.report import PlannedPort
-from doorstep.common.model.addresses import GATEWAY_MAC, LINK_LOCAL, METADATA_V4, METADATA_V6, POOL_MAC, is_ipv4
+from doorstep.common.model.addresses import (
+    GATEWAY_MAC,
+    LINK_LOCAL,
+    METADATA_V4,
+    METADATA_V6,
+    POOL_MAC,
+    is_ipv4,
+    link_local_of,
+)
 from doorstep.common.model.switch import Interface, Switch
 
 _GUEST_PORT = 49152
@@ -35,9 +43,8 @@ class Datapath:
         self.address = next((each for each in port.addresses if is_ipv4(each)), LINK_LOCAL)
         self.slot = port.slots[self.address]
         if self.address == LINK_LOCAL:
-            suffix = _interface_id(port.mac)
-            self._guest = str(ipaddress.IPv6Address("fe80::") + suffix)
-            self.translated = str(ipaddress.IPv6Network(self.slot)[suffix])
+            self._guest = link_local_of(port.mac)
+            self.translated = str(ipaddress.IPv6Network(self.slot)[int(ipaddress.IPv6Address(self._guest)) % 2**64])
         else:
             self._guest, self.translated = self.address, self.slot
         self._metadata = METADATA_V4 if is_ipv4(self.address) else METADATA_V6
@@ -103,9 +110,3 @@ class Datapath:
             raise BrokenError(f"{lost}: port security drops it", f"check that the port may use {self._guest}")
         where = f": it ends in {drop.stage}" if drop.stage else ""
         raise BrokenError(lost + where, "check that ovn-controller is running and connected, and see its log")
-
-
-def _interface_id(mac: str) -> int:
-    """Return the interface ID that follows from a MAC by modified EUI-64."""
-    octets = bytes.fromhex(mac.replace(":", ""))
-    return int.from_bytes(bytes([octets[0] ^ 2]) + octets[1:3] + b"\xff\xfe" + octets[3:])

@@ -5,6 +5,7 @@ import ipaddress
 import re
 from collections.abc import Callable, Iterator
 
+from doorstep.cli.diagnosis import frames
 from doorstep.cli.diagnosis.datapath import Datapath
 from doorstep.cli.diagnosis.steps import SEE_AGENT, BrokenError, Step
 from doorstep.common.config.settings import Settings
@@ -22,8 +23,8 @@ from doorstep.common.system.haproxy_master import Master
 from doorstep.common.system.state import StateDirectory
 from doorstep.responder import instances
 
-# Each check has a name. It returns what it found, or raises BrokenError.
-Checks = Iterator[tuple[str, Callable[[], str]]]
+# Each check has a name. It returns what it found, or None if that is not worth a line, or raises BrokenError.
+Checks = Iterator[tuple[str, Callable[[], str | None]]]
 
 
 def matching_ports(report: Report, switch: Switch, wanted: str) -> list[PlannedPort | SkippedPort]:
@@ -66,7 +67,8 @@ def steps(
         checks = _checks_of_unserved(switch, report, port)
     for name, check in checks:
         try:
-            yield Step(name, True, check())
+            if (finding := check()) is not None:
+                yield Step(name, True, finding)
         except BrokenError as error:
             yield Step(error.step or name, False, error.finding, error.remedy)
             return
@@ -125,7 +127,8 @@ class _Trace:
         )
         yield "interface", lambda: _check_interface(self._switch, name)
         owner = f"instance {port.instance_id}" if port.instance_id else f"subport of {port.parent_port_id}"
-        yield "binding", lambda: f"{owner}, project {port.project_id}, network {port.network_id}"
+        identity = f"{owner}, project {port.project_id}, network {port.network_id}"
+        yield "binding", lambda: "; ".join((identity, *port.omissions))
         yield "attachment", self._attachment
         interface: Interface | None = self._switch.interfaces.get(name or "")
         path = Datapath(self._settings, self._switch, port, interface, self._service)
@@ -143,6 +146,7 @@ class _Trace:
             if self._entry.route == Route.WITH_TRUNKS:
                 yield "responder", self._responder
             yield "nova", self._nova
+        yield "frames", lambda: frames.check(self._settings.ovs_rundir, port)
 
     def _attachment(self) -> str:
         attachment = self._port.attachment

@@ -12,12 +12,13 @@ new key needs no new version.
 | READY_KEY      |                                           | Port.external_ids          |
 """
 
+import contextlib
 import hashlib
 import ipaddress
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from doorstep.common.errors import InputError
 from doorstep.common.model import text
@@ -34,8 +35,11 @@ READY_KEY = "doorstep:ready"
 STEERING_COOKIE = 0x0D00_257E_9A9F_EA9F
 
 VERSION = 1
-MAX_ADDRESSES = 64
+# Each address takes one of the host's slots, and a trunk may have thousands of subports.
+MAX_ADDRESSES, MAX_SUBPORT_ADDRESSES = 256, 64
 MAX_SUBPORTS = 4094
+
+_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,26 +100,30 @@ def encode_facts(facts: PortFacts) -> str:
     return encode(asdict(facts))
 
 
-def decode_facts(encoded: str) -> PortFacts:
-    record = decode(encoded, FACTS_KEY)
+def decode_facts(encoded: str, omissions: list[str] | None = None) -> PortFacts:
+    """Raise InputError if the port cannot be known. Any lesser fault is left out, and said in `omissions`."""
+    record, said = decode(encoded, FACTS_KEY), [] if omissions is None else omissions
+
+    def listed(key: str, what: str, parse: Callable[[Any], _Item], most: int) -> tuple[_Item, ...]:
+        return _usable(record.get(key) or [], what, parse, most, said)
+
     try:
+        parent_port_id = _optional_id(record.get("parent_port_id"), "parent port ID")
         return PortFacts(
             port_id=text.identifier(record["port_id"], "port ID"),
             project_id=text.token(record["project_id"], "project ID"),
             network_id=text.identifier(record["network_id"], "network ID"),
             mac=text.mac(record["mac"]),
-            cidrs=parse_cidrs(record["cidrs"]),
+            cidrs=usable_cidrs(record["cidrs"], parent_port_id is not None, said),
             device_id=str(record.get("device_id") or ""),
             origin=str(record.get("origin", "neutron")),
             admin_state_up=bool(record.get("admin_state_up", True)),
             mtu=parse_mtu(record.get("mtu")),
-            unused_gateways=tuple(
-                str(ipaddress.IPv4Address(str(address))) for address in record.get("unused_gateways", ())
-            ),
-            channels=tuple(text.token(channel, "channel ID") for channel in record.get("channels", ())),
-            trunk_id=_optional_id(record.get("trunk_id"), "trunk ID"),
-            subports=tuple(_subport(subport) for subport in record.get("subports", ())[:MAX_SUBPORTS]),
-            parent_port_id=_optional_id(record.get("parent_port_id"), "parent port ID"),
+            unused_gateways=listed("unused_gateways", "gateways", _ipv4, MAX_ADDRESSES),
+            channels=listed("channels", "channels", lambda each: text.token(each, "channel ID"), MAX_CHANNELS),
+            trunk_id=_unless_wrong(record.get("trunk_id"), lambda each: text.identifier(each, "trunk ID"), said),
+            subports=listed("subports", "subports", lambda each: _subport(each, said), MAX_SUBPORTS),
+            parent_port_id=parent_port_id,
         )
     except KeyError as error:
         raise InputError(f"{FACTS_KEY} lacks {error}") from None
@@ -158,17 +166,17 @@ def decode_open(encoded: str) -> tuple[str, ...]:
 
 
 def parse_cidrs(values: Iterable[object]) -> tuple[str, ...]:
+    """Raise InputError unless all of them can be served."""
     cidrs: dict[str, None] = {}
     for value in values:
-        try:
-            if not isinstance(value, str) or "%" in value:
-                raise ValueError
-            cidrs[str(ipaddress.ip_interface(value))] = None
-        except ValueError:
-            raise InputError(f"{text.shown(value)} is not an IP address") from None
+        cidrs[_cidr(value)] = None
         if len(cidrs) > MAX_ADDRESSES:
             raise InputError(f"the port has more than {MAX_ADDRESSES} addresses")
     return tuple(cidrs)
+
+
+def usable_cidrs(values: Sequence[object], is_subport: bool, omissions: list[str]) -> tuple[str, ...]:
+    return _usable(values, "addresses", _cidr, MAX_SUBPORT_ADDRESSES if is_subport else MAX_ADDRESSES, omissions)
 
 
 def parse_mtu(value: object) -> int | None:
@@ -188,12 +196,54 @@ def _optional_id(value: object, what: str) -> str | None:
     return None if value is None else text.identifier(value, what)
 
 
-def _subport(record: Mapping[str, Any]) -> SubportFacts:
+def _cidr(value: object) -> str:
+    if isinstance(value, str) and "%" not in value:
+        with contextlib.suppress(ValueError):
+            return str(ipaddress.ip_interface(value))
+    raise InputError(f"{text.shown(value)} is not an IP address")
+
+
+def _ipv4(value: object) -> str:
+    try:
+        return str(ipaddress.IPv4Address(str(value)))
+    except ValueError:
+        raise InputError(f"{text.shown(value)} is not an IPv4 address") from None
+
+
+def _usable(values: object, what: str, parse: Callable[[Any], _Item], most: int, said: list[str]) -> tuple[_Item, ...]:
+    if not isinstance(values, list | tuple):
+        said.append(f"its {what} are not a list")
+        return ()
+    if len(values) > most:
+        said.append(f"only the first {most} of its {len(values)} {what} are used")
+    items, faults = {}, []
+    for value in values[:most]:
+        try:
+            items[parse(value)] = True
+        except InputError as error:
+            faults.append(str(error))
+    if faults:
+        said.append(f"{len(faults)} of its {what} cannot be used: {faults[0]}")
+    return tuple(items)
+
+
+def _unless_wrong(value: object, parse: Callable[[Any], _Item], said: list[str]) -> _Item | None:
+    try:
+        return None if value is None else parse(value)
+    except InputError as error:
+        said.append(str(error))
+        return None
+
+
+def _subport(record: object, said: list[str]) -> SubportFacts:
+    if not isinstance(record, dict):
+        raise InputError("a subport is not an object")
     return SubportFacts(
-        port_id=text.identifier(record["port_id"], "subport ID"),
-        vlan=parse_vlan(record["vlan"]),
-        mac=None if record.get("mac") is None else text.mac(record["mac"]),
-        network_id=_optional_id(record.get("network_id"), "network ID"),
-        cidrs=None if record.get("cidrs") is None else parse_cidrs(record["cidrs"]),
+        port_id=text.identifier(record.get("port_id"), "subport ID"),
+        vlan=parse_vlan(record.get("vlan")),
+        mac=_unless_wrong(record.get("mac"), text.mac, said),
+        network_id=_unless_wrong(record.get("network_id"), lambda each: text.identifier(each, "network ID"), said),
+        # The subport's own record says which of its addresses are left out.
+        cidrs=None if record.get("cidrs") is None else usable_cidrs(record["cidrs"], True, []),
         mtu=parse_mtu(record.get("mtu")),
     )

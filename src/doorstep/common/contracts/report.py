@@ -36,6 +36,8 @@ class PlannedPort(Identity, frozen=True, kw_only=True, omit_defaults=True, tag_f
     bridge_port: BridgePort | None = None
     metadata_port: MetadataPort | None = None
     channels: tuple[str, ...]
+    # Each of these says what part of the port's record is left out, and why.
+    omissions: tuple[str, ...] = ()
 
     @property
     def held_by(self) -> str | None:

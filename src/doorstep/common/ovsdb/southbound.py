@@ -14,7 +14,7 @@ from doorstep.common.ovsdb.database import Database, use_resolver, use_tls
 
 BINDINGS = "Port_Binding"
 COLUMNS = (
-    *("logical_port", "type", "datapath", "mac", "port_security", "external_ids", "parent_port", "tag"),
+    *("logical_port", "type", "datapath", "mac", "external_ids", "parent_port", "tag"),
     *("chassis", "additional_chassis", "requested_chassis", "requested_additional_chassis"),
 )
 

@@ -21,14 +21,16 @@ _SYSCTLS = {
     # The responder binds UDP channels' ports after it has given up root.
     "ipv4/ip_unprivileged_port_start": "0",
     "ipv4/ip_forward": "0",
-    "ipv4/icmp_echo_ignore_all": "1",
+    # Some guests ping before they fetch. An earlier release set this and its IPv6 twin to 1.
+    "ipv4/icmp_echo_ignore_all": "0",
     "ipv4/tcp_no_metrics_save": "1",
-    "ipv6/icmp/echo_ignore_all": "1",
+    "ipv6/icmp/echo_ignore_all": "0",
     f"ipv6/conf/{_DEVICE}/disable_ipv6": "0",
     f"ipv6/conf/{_DEVICE}/accept_ra": "0",
     f"ipv6/conf/{_DEVICE}/accept_redirects": "0",
     f"ipv4/conf/{_DEVICE}/accept_redirects": "0",
 }
+_POOLS = addresses.POOL_V4, addresses.POOL_V6, addresses.ALIASES_V4, addresses.ALIASES_V6
 _SIOCETHTOOL, _ETHTOOL_STXCSUM = 0x8946, 0x17
 
 
@@ -96,7 +98,7 @@ class Gateway:
         lines = ["route show table all"]
         routes = {}
         for words in map(str.split, commands.run(["ip", "-batch", "-"], lines, self.namespace).splitlines()):
-            if "mtu" in words and words[0] not in (addresses.POOL_V4, addresses.POOL_V6):
+            if "mtu" in words and words[0] not in _POOLS:
                 routes[words[0]] = int(words[words.index("mtu") + 1])
         return routes
 
@@ -117,12 +119,14 @@ class Gateway:
             f"address replace {addresses.METADATA_V4}/32 dev {_DEVICE}",
             f"neighbour replace {addresses.NEXT_HOP_V4} {neighbour}",
             self._route(addresses.POOL_V4, USUAL_MTU),
+            self._route(addresses.ALIASES_V4, addresses.ALIAS_MTU),
         ]
         if self.ipv6:
             lines += [
                 f"address replace {addresses.METADATA_V6}/64 dev {_DEVICE} nodad",
                 f"neighbour replace {addresses.NEXT_HOP_V6} {neighbour}",
                 self._route(addresses.POOL_V6, USUAL_MTU),
+                self._route(addresses.ALIASES_V6, addresses.ALIAS_MTU),
             ]
         commands.ip(lines, self.namespace)
         self._routes = None

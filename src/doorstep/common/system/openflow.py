@@ -29,6 +29,10 @@ class BridgeFlows:
     def dump(self) -> str:
         return self._ofctl("--no-stats", "dump-flows", f"unix:{self.socket}", self.scope)
 
+    def select(self, match: str) -> str:
+        """Return the flows of any table that this picks, with their counters."""
+        return self._ofctl("dump-flows", f"unix:{self.socket}", match)
+
     def cookies(self) -> list[int]:
         """Return the cookie of each flow that has one."""
         return [int(cookie, 16) for cookie in re.findall(r"^ ?cookie=(0x[0-9a-f]+)", self.dump(), re.M)]

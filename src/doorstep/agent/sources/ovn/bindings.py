@@ -6,6 +6,7 @@ import re
 import socket
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from doorstep.common.contracts import records
 from doorstep.common.errors import InputError
@@ -13,7 +14,7 @@ from doorstep.common.model import text
 from doorstep.common.model.addresses import is_ipv4
 from doorstep.common.ovsdb.database import Row
 
-_MAC = re.compile(r"\b[0-9a-f]{2}(?::[0-9a-f]{2}){5}(?= |$)")
+_MAC = re.compile(r"\s*([0-9a-f]{1,2}(?::[0-9a-f]{1,2}){5})(?!\S)")
 _IPV4 = re.compile(r"(?<= )[0-9]{1,3}(?:\.[0-9]{1,3}){3}(?![^ ])")
 
 
@@ -29,17 +30,19 @@ class Binding(Struct, frozen=True):
     parent: str | None
     tag: int | None
     device_id: str
-    # It may send from, or be sent to, any of these.
+    # OVN delivers frames for any of these to it.
     claimed_macs: frozenset[str]
+    # This is empty if the row has none, or has several and does not show which is the port's own.
+    mac: str
+    cidrs: tuple[str, ...]
+    mtu: int | None
+    trunk_id: str | None
+    omissions: tuple[str, ...]
     # This says why the fields below could not be read.
     problem: str | None = None
     port_id: str = ""
     project_id: str = ""
     network_id: str = ""
-    mac: str = ""
-    cidrs: tuple[str, ...] = ()
-    mtu: int | None = None
-    trunk_id: str | None = None
 
 
 class Localport(Struct, frozen=True):
@@ -72,48 +75,55 @@ def read_row(row: Row) -> Binding | Localport | None:
     ids = row["external_ids"]
     others = {row.get("requested_chassis"), *row.get("additional_chassis", ())}
     others.update(row.get("requested_additional_chassis", ()))
-    entries = (*row["mac"], *row.get("port_security", ()))
-    common = (
-        row["logical_port"],
-        row["type"] == "external",
-        row["datapath"],
-        row["chassis"],
-        frozenset(filter(None, others)),
-        row["parent_port"],
-        row["tag"],
-        ids.get("neutron:device_id", ""),
-        frozenset(mac for entry in entries for mac in _MAC.findall(entry.lower())),
+    omissions: list[str] = []
+    mac, addresses = _addresses(row["mac"], ids.get("neutron:cidrs", ""))
+    cidrs = records.usable_cidrs(addresses, bool(row["parent_port"]), omissions)
+    trunk_id = ids.get(records.TRUNK_KEY, "")
+    binding = Binding(
+        name=row["logical_port"],
+        external=row["type"] == "external",
+        datapath=row["datapath"],
+        chassis=row["chassis"],
+        other_chassis=frozenset(filter(None, others)),
+        parent=row["parent_port"],
+        tag=row["tag"],
+        device_id=ids.get("neutron:device_id", ""),
+        claimed_macs=frozenset(filter(None, map(_mac_of, row["mac"]))),
+        mac=mac,
+        cidrs=cidrs,
+        mtu=records.parse_mtu(ids.get("neutron:mtu")),
+        trunk_id=trunk_id.lower() if text.is_uuid(trunk_id) else None,
+        omissions=tuple(omissions),
     )
+    # Without a usable name here, the network is known by its metadata port.
+    network = ids.get("neutron:network_name", "").removeprefix("neutron-")
     try:
-        mac, cidrs = _addresses(row["mac"], ids.get("neutron:cidrs", ""))
-        network = ids.get("neutron:network_name", "").removeprefix("neutron-")
-        trunk_id = ids.get(records.TRUNK_KEY, "")
-        return Binding(
-            *common,
+        return replace(
+            binding,
             port_id=text.token(row["logical_port"], "port ID"),
             project_id=text.token(ids.get("neutron:project_id", ""), "neutron:project_id"),
-            network_id=text.identifier(network, "neutron:network_name") if network else "",
-            mac=mac,
-            cidrs=cidrs,
-            mtu=records.parse_mtu(ids.get("neutron:mtu")),
-            trunk_id=trunk_id.lower() if text.is_uuid(trunk_id) else None,
+            network_id=text.identifier(network, "neutron:network_name") if text.is_token(network) else "",
         )
     except InputError as error:
-        return Binding(*common, problem=str(error))
+        return replace(binding, problem=str(error))
 
 
-def _addresses(entries: tuple[str, ...], neutron_cidrs: str) -> tuple[str, tuple[str, ...]]:
+def _mac_of(entry: str) -> str:
+    """Return the MAC as OVN reads it, which allows single digits, or nothing for an entry such as "unknown"."""
+    found = _MAC.match(entry.lower())
+    return ":".join(octet.zfill(2) for octet in found[1].split(":")) if found else ""
+
+
+def _addresses(entries: tuple[str, ...], neutron_cidrs: str) -> tuple[str, list[str]]:
     """Pick out the port's own MAC and fixed addresses from those of its address pairs."""
-    candidates = [words for words in map(str.split, entries) if words and words != ["unknown"]]
-    if not candidates:
-        raise InputError("its only address is 'unknown', so its packets cannot be told from another port's")
-    prefixes = {cidr.partition("/")[0]: cidr for cidr in neutron_cidrs.split(maxsplit=2 * records.MAX_ADDRESSES)}
+    candidates = [entry.split() for entry in entries if _mac_of(entry)]
+    prefixes = {cidr.partition("/")[0]: cidr for cidr in neutron_cidrs.split()}
     for narrower in (lambda words: len(words) > 1, lambda words: not prefixes.keys().isdisjoint(words)):
         candidates = list(filter(narrower, candidates)) or candidates
-    if len(candidates) > 1:
-        raise InputError("it has several MACs, and none is plainly its own")
+    if len(candidates) != 1:
+        return "", list(prefixes.values())
     mac, *addresses = candidates[0]
-    return text.mac(mac), records.parse_cidrs(prefixes.get(address, address) for address in addresses)
+    return _mac_of(mac), [prefixes.get(address, address) for address in addresses]
 
 
 def _localport(row: Row) -> Localport | None:

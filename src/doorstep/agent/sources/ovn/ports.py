@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from doorstep.agent.cache import PortCache
-from doorstep.agent.snapshot import Port, Skipped, Trunk, addresses_of, checked_instance
+from doorstep.agent.snapshot import Port, Skipped, Trunk, TrunkParent, addresses_of, checked_instance
 from doorstep.agent.sources.ovn.bindings import Binding, Localport
 from doorstep.common.contracts.devices import MetadataPort
 from doorstep.common.contracts.records import MAX_SUBPORTS, SubportFacts
@@ -52,12 +53,13 @@ def may_be_local(binding: Binding, chassis: int | None, interfaces: Container[st
 def join(known: Knowledge, cache: PortCache) -> Joined:
     localports = {each.datapath: each for each in sorted(known.localports, key=lambda each: each.name, reverse=True)}
     local = [each for each in known.bindings if not each.parent and _is_local(known, each)]
+    local = [each if each.mac else _with_attached_mac(each, known.interfaces.get(each.name)) for each in local]
     children = defaultdict(list)
     for binding in known.bindings:
         if binding.parent:
             children[binding.parent].append(binding)
     everyone = [*local, *(child for binding in local for child in children.get(binding.name, ()))]
-    rivals = _mac_rivals(everyone)
+    rivals = _mac_rivals(everyone, known.interfaces)
     ports: dict[str, Port | Skipped] = {}
 
     def add(binding: Binding, interface: Interface | None, subports: tuple[SubportFacts, ...]) -> None:
@@ -122,20 +124,46 @@ def _without_binding(known: Knowledge, name: str, has_row: bool) -> Skipped:
     return Skipped(name, reason, known.interfaces[name].vm_id, known.interfaces[name].name, waiting=True)
 
 
-def _mac_rivals(bindings: Iterable[Binding]) -> dict[str, str]:
-    """A port's own MAC is how its packets are known, so no other local port of its network may use it."""
-    owners: dict[tuple[int, str], str] = {}
-    borrowed = []
-    rivals = {}
+def _attached_mac(interface: Interface | None) -> str | None:
+    try:
+        return text.mac(interface.attached_mac if interface else None)
+    except InputError:
+        return None
+
+
+def _with_attached_mac(binding: Binding, interface: Interface | None) -> Binding:
+    """Where a row has several MACs and no fixed address, the hypervisor knows which is the port's own."""
+    attached = _attached_mac(interface)
+    return replace(binding, mac=attached) if attached in binding.claimed_macs else binding
+
+
+def _mac_rivals(bindings: Sequence[Binding], interfaces: Mapping[str, Interface]) -> dict[str, str]:
+    """Return, for each port whose replies OVN might deliver to another VM, that VM's port.
+
+    A port that only borrows a MAC has no rival, since its own replies reach nobody else.
+    """
+
+    def vm_of(binding: Binding) -> str:
+        name = binding.parent or binding.name
+        vm_id = interfaces[name].vm_id if name in interfaces else None
+        return f"vm {vm_id.lower()}" if vm_id else f"port {name}"
+
+    claimants = defaultdict(list)
     for binding in bindings:
-        if binding.mac and (owner := owners.setdefault((binding.datapath, binding.mac), binding.name)) != binding.name:
-            rivals[binding.name], rivals[owner] = owner, binding.name
-        if len(binding.claimed_macs) > 1 or not binding.mac:
-            borrowed.append(binding)
-    for binding in borrowed:
         for mac in binding.claimed_macs:
-            if (owner := owners.get((binding.datapath, mac), binding.name)) != binding.name:
-                rivals[binding.name], rivals[owner] = owner, binding.name
+            claimants[binding.datapath, mac].append(binding)
+    rivals = {}
+    for (_, mac), sharing in claimants.items():
+        if len(sharing) > 1:
+            ordered = sorted(sharing, key=lambda each: each.name)
+            vms = {vm_of(each): each.name for each in ordered}
+            owners = [each for each in ordered if each.mac == mac]
+            for owner in owners:
+                if rival := next((name for vm, name in vms.items() if vm != vm_of(owner)), None):
+                    rivals[owner.name] = rival
+                elif owner is not owners[0]:
+                    # One MAC can have the flows of only one port.
+                    rivals[owner.name] = owners[0].name
     return rivals
 
 
@@ -155,7 +183,7 @@ def _subport_facts(binding: Binding, localport: Localport | None) -> SubportFact
         vlan=binding.tag or 0,
         mac=binding.mac or None,
         network_id=_network_id(binding, localport) or None,
-        cidrs=None if binding.problem else binding.cidrs,
+        cidrs=binding.cidrs,
         mtu=(localport.mtu if localport else None) or binding.mtu,
     )
 
@@ -168,18 +196,28 @@ def _port(
     rival: str | None,
     subports: tuple[SubportFacts, ...],
 ) -> Port | Skipped:
+    trunk = Trunk(binding.trunk_id, subports) if subports or binding.trunk_id else None
+    parent = None
     try:
         if binding.problem:
             raise InputError(binding.problem)
-        if rival:
-            raise InputError(f"it shares a MAC with local port {text.shown(rival)} on the same network")
         vm_id = interface.vm_id if interface else None
         instance_id, vouched = (None, False) if binding.parent else checked_instance(binding.device_id, vm_id)
+        if trunk and instance_id and vouched:
+            mac = binding.mac or _attached_mac(interface)
+            parent = TrunkParent(binding.port_id, instance_id, binding.project_id, vouched, mac, trunk)
+        if not binding.claimed_macs:
+            raise InputError("its only address is 'unknown', so OVN would send its replies to other ports too")
+        if not binding.mac:
+            raise InputError("it has several MACs, and none is plainly its own")
+        text.mac(binding.mac)
+        if rival:
+            raise InputError(f"it shares a MAC with local port {text.shown(rival)}, which might get its replies")
         if localport is None:
             raise InputError("its network has no metadata port; set [ovn] ovn_metadata_enabled in Neutron")
         network_id = text.token(_network_id(binding, localport), "network ID")
     except InputError as error:
-        return Skipped(binding.name, str(error), binding.device_id or None, _name(interface))
+        return Skipped(binding.name, str(error), binding.device_id or None, _name(interface), as_parent=parent)
     return Port(
         port_id=binding.port_id,
         project_id=binding.project_id,
@@ -193,6 +231,7 @@ def _port(
         mtu=min(filter(None, (localport.mtu, binding.mtu, interface.mtu if interface else None)), default=None),
         next_hops=localport.next_hops(binding.cidrs),
         api_channels=localport.open_channels,
-        trunk=Trunk(binding.trunk_id, subports) if subports or binding.trunk_id else None,
+        trunk=trunk,
         parent_port_id=binding.parent,
+        omissions=binding.omissions,
     )
