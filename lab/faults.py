@@ -1,6 +1,12 @@
-"""Things that happen to a hypervisor. Each returns once the part that it hit is back."""
+"""Things that happen to a hypervisor. Each of FAULTS returns once the part that it hit is back."""
 
-from lab.system import run, wait_until
+import contextlib
+import signal
+from functools import partial
+
+from doorstep.common.contracts.records import FACTS_KEY
+from lab.ovn import SCHEMAS
+from lab.system import kill, run, wait_until
 
 
 def _own_ports(site, *prefixes):
@@ -63,4 +69,104 @@ FAULTS = {
     "links deleted": delete_links,
     "links set down": lower_links,
     "namespace deleted": lambda site: run("ip", "netns", "delete", site.report()["namespace"]),
+}
+
+
+def _outage(steps):
+    """Like contextmanager, but what follows the `yield` runs even if the block fails."""
+
+    @contextlib.contextmanager
+    def lasting(site, **options):
+        halves = steps(site, **options)
+        try:
+            yield next(halves)
+        finally:
+            next(halves, None)
+
+    return lasting
+
+
+@_outage
+def _nova_answers(site, status):
+    site.nova.fails_with = status
+    yield site.port
+    site.nova.fails_with = None
+
+
+@_outage
+def _secret_changed(site):
+    usual, site.nova.secret = site.nova.secret, "another"
+    yield site.port
+    site.nova.secret = usual
+
+
+@_outage
+def _nova_stopped(site):
+    site.nova.stop()
+    yield site.port
+    site.nova.start()
+
+
+@_outage
+def _integration_bridge_emptied(site):
+    site.host.controller.stop(signal.SIGKILL)
+    site.host.ofctl("del-flows", "br-int")
+    yield site.port
+    site.host.controller.start()
+
+
+@_outage
+def _controller_dead(site):
+    site.host.controller.stop(signal.SIGKILL)
+    yield site.cloud.boot(site.port.network)
+    site.host.controller.start()
+
+
+@_outage
+def _southbound_frozen(site):
+    kill(site.cloud.ovn.sb_server.pid, signal.SIGSTOP)
+    yield site.cloud.boot(site.port.network)
+    kill(site.cloud.ovn.sb_server.pid, signal.SIGCONT)
+
+
+@_outage
+def _southbound_emptied(site):
+    ovn = site.cloud.ovn
+    for daemon in (ovn.northd, site.host.controller, ovn.sb_server):
+        daemon.stop(signal.SIGKILL)
+    (ovn.directory / "sb.db").unlink()
+    run("ovsdb-tool", "create", ovn.directory / "sb.db", f"{SCHEMAS}/ovn-sb.ovsschema")
+    ovn.sb_server.start()
+    yield site.port
+    for daemon in (ovn.northd, site.host.controller):
+        daemon.start()
+
+
+@_outage
+def _metadata_port_deleted(site):
+    site.cloud.ovn.nbctl("lsp-del", site.port.network.metadata_port_id)
+    yield site.port
+    site.cloud.save_network(site.port.network)
+
+
+@_outage
+def _facts_removed(site):
+    site.host.vsctl("remove", "Port", site.port.guest.tap, "external_ids", f'"{FACTS_KEY}"')
+    yield site.port
+    site.cloud.save(site.port)
+
+
+# Doorstep cannot repair these. Each lasts for a `with` block, which gets a port that it cuts off from `site`.
+# With it go the driver that it needs, if only one has it, and the trouble that names it.
+OUTAGES = {
+    "Nova stopped": (_nova_stopped, None, "nova_down"),
+    "Nova failing": (partial(_nova_answers, status=500), None, "nova_failing"),
+    "secret changed": (_secret_changed, None, "wrong_secret"),
+    **{f"{n} for all": (partial(_nova_answers, status=n), None, "nova_refusing") for n in (301, 400, 401, 404)},
+    "br-int emptied": (_integration_bridge_emptied, "ovn", "ovn_flows_missing"),
+    "ovn-controller dead": (_controller_dead, "ovn", "ovn_flows_missing"),
+    "Southbound frozen": (_southbound_frozen, "ovn", "binding_missing"),
+    "Southbound emptied": (_southbound_emptied, "ovn", "binding_missing"),
+    "metadata port deleted": (_metadata_port_deleted, "ovn", "metadata_port_missing"),
+    "facts removed": (_facts_removed, "ovs", "facts_missing"),
 }

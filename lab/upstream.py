@@ -38,6 +38,8 @@ class Upstream:
     def __init__(self, lab, tls=None, secret=SECRET):
         self.address, self.port = lab.address, lab.free_port()
         self.secret, self.script = secret, None
+        # If set, this is the status of every answer but the list of versions, which needs no database.
+        self.fails_with = None
         self.received = []
         self.tls, self._server = tls, None
         self._connections = set()
@@ -107,6 +109,8 @@ class Upstream:
             return scripted
         if received.path == "/":
             return 200, {}, b"latest"
+        if self.fails_with:
+            return self.fails_with, {}, b"no"
         [instance_id] = received.header("X-Instance-ID") or [""]
         if self.secret is not None:
             expected = hmac.new(self.secret.encode(), instance_id.encode(), "sha256").hexdigest()

@@ -17,7 +17,7 @@ groups:
 
       - alert: DoorstepNotServing
         expr: >-
-          doorstep_trouble{code=~"attachment_missing|flows|flows_missing|gateway|haproxy|identity_missing|nova_down|nova_failing|ovsdb_away|responder|southbound_away|starting|switch|switch_down|wrong_secret"}
+          doorstep_trouble{code=~"attachment_missing|binding_missing|facts_missing|flows|flows_missing|gateway|haproxy|identity_missing|metadata_port_missing|nova_down|nova_failing|ovn_flows_missing|ovsdb_away|responder|southbound_away|starting|switch|switch_down|wrong_secret"}
         for: 2m
         labels: {severity: critical}
         annotations:

@@ -1,37 +1,21 @@
 """Metrics, alert rules, the access log and readiness notification."""
 
-import http.client
 import re
 import socket
 from pathlib import Path
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from lab.agent import SECRET
 from lab.backends import Echo
 from lab.deployment import Deployment
+from lab.prometheus import scrape, value
 from lab.system import inside, run, wait_until
 
 HERE = Path(__file__).parent
 ALERTS = HERE.parents[1] / "packaging/prometheus/alerts.yml"
 MANUAL = HERE.parents[1] / "docs/monitoring.md"
 one_driver = pytest.mark.parametrize("shared_site", ["ovs"], indirect=True, scope="module")
-
-
-def scrape(site):
-    client = http.client.HTTPConnection("127.0.0.1", 9469, timeout=30)
-    with inside(site.host.namespace):
-        client.connect()
-    client.request("GET", "/metrics")
-    with client.getresponse() as answer:
-        return answer.read().decode()
-
-
-def value(text, name, **labels):
-    samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
-    [found] = [each.value for each in samples if each.name == name and labels.items() <= each.labels.items()]
-    return found
 
 
 @one_driver

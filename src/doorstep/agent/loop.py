@@ -11,6 +11,8 @@ from collections.abc import Iterable
 import ovs.poller
 
 from doorstep.agent import report, sources
+from doorstep.agent.health.monitor import Monitor
+from doorstep.agent.health.unserved_watch import UnservedWatch
 from doorstep.agent.host import watchdog
 from doorstep.agent.host.relocation import relocate
 from doorstep.agent.metrics import Metrics
@@ -67,7 +69,8 @@ class Agent:
         self._local = LocalDatabase(settings.ovsdb)
         self._reconciler = Reconciler(settings, self._directory, self._local.database, user)
         self.progress = report.Progress(settings)
-        self._metrics = Metrics(lambda: self.progress)
+        self._monitor, self._unserved = Monitor(lambda: self.progress), UnservedWatch()
+        self._metrics = Metrics(lambda: self.progress, self._monitor.nova.check)
         self._saver, self._notifier = report.Saver(self._directory), Notifier()
         self._has_switch = False
         self._source: sources.Source | None = None
@@ -90,6 +93,7 @@ class Agent:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: setattr(self, "_stopping", True))
         report.serve(self._directory.listen(paths.AGENT_SOCKET), lambda: self.progress)
+        self._monitor.start()
         if address := self._inputs.settings.metrics_listen:
             self._metrics.serve(address)
         watchdog.start(self._directory)
@@ -100,6 +104,7 @@ class Agent:
         finally:
             self._reconciler.tripwires.flush()
             self._saver.follow(self.progress, at_once=True)
+        self._tell_neutron()
         LOG.info("stopping; guests are still served")
 
     def _turn(self) -> bool:
@@ -130,12 +135,13 @@ class Agent:
                 self._applied, acted = inputs, True
         elif ticked or switch is not self._applied[1]:
             self._outcome, self._applied = self._reconciler.stand_by(switch, self._last_report), inputs
+        if ticked and self._source:
+            self._unserved.follow(self._outcome.plan, self._applied[1], self._source.driver)
         if ticked or acted:
             self._publish()
         if ticked:
             self._saver.follow(self.progress)
-        if ticked and self._source and self._is_serving():
-            self._source.report_alive()
+            self._tell_neutron()
         return acted
 
     def _held_by_stock_agent(self) -> int:
@@ -143,10 +149,13 @@ class Agent:
         plan = self._outcome.plan
         return sum(plan.switch_ports[name].iface_id is None for name in plan.veths) if plan else 0
 
-    def _is_serving(self) -> bool:
-        """While a stock agent has a part in serving, the liveness keys are that agent's."""
-        is_alone = not (self._in_takeover or self._held_by_stock_agent())
-        return is_alone and self._outcome.plan is not None and self._reconciler.proxy.has_maps
+    def _tell_neutron(self) -> None:
+        verdict = self._monitor.verdict
+        if not (self._source and verdict and self._outcome.plan):
+            return
+        # While a stock agent has a part in serving, the liveness keys are that agent's.
+        if not (self._in_takeover or self._held_by_stock_agent() or Code.STOCK_AGENT in verdict.codes):
+            self._source.report_health(verdict.healthy and not self._stopping, at_once=self._stopping)
 
     def _is_takeover_running(self) -> bool:
         return self._directory.path.is_dir() and self._directory.is_running(paths.TAKEOVER_LOCK)
@@ -181,7 +190,7 @@ class Agent:
             raise RestartError(f"the host now asks for {choice}")
 
     def _publish(self) -> None:
-        troubles = [*self._outcome.troubles, *self._inputs.troubles]
+        troubles = [*self._outcome.troubles, *self._inputs.troubles, *self._unserved.troubles()]
         if not self._local.database.connected:
             message = f"no connection to the local OVSDB at {self._local.database.remotes}"
             troubles.append(Trouble(Code.OVSDB_AWAY, message))
@@ -203,6 +212,8 @@ class Agent:
             troubles=tuple(troubles),
             starts=tuple((each.program.name, each.starts) for each in (proxy.daemon, responder.daemon)),
             reloads=proxy.reloads,
+            switch=self._applied[1],
+            unserved=self._unserved.overdue,
         )
         summary = troubles[0].message if troubles else f"ports served: {self._outcome.served}"
         self._notifier.update(self._outcome.is_complete, summary)

@@ -16,26 +16,21 @@ from doorstep import __version__
 from doorstep.agent import report
 from doorstep.agent.reconciler import Outcome
 from doorstep.common.contracts.report import ChannelReport, Status
-from doorstep.common.contracts.troubles import Trouble
 from doorstep.common.errors import HostError
-from doorstep.common.health import frames, probe
-from doorstep.common.health.examination import Examination
-from doorstep.common.system.state import StateDirectory
+from doorstep.common.health import frames
+from doorstep.common.health.examination import Examination, NovaCheck
 
 LOG = logging.getLogger(__name__)
 _BIND_AGAIN_SECONDS, _CLIENT_SECONDS = 30.0, 3.0
-# Each probe leaves a line in Nova's log, and every host sends them.
-_PROBE_SECONDS, _PROBE_AGAIN_SECONDS = 900.0, 10.0
 _STATUS_CLASSES = ("1xx", "2xx", "3xx", "4xx", "5xx", "other")
 # Each sample has the values of its labels, and then its own.
 Samples = Iterable[Sequence[Any]]
 
 
 class Metrics(Collector):
-    def __init__(self, current: Callable[[], report.Progress]) -> None:
+    def __init__(self, current: Callable[[], report.Progress], check_nova: NovaCheck) -> None:
         self.last_turn = time.monotonic()
-        self._current = current
-        self._probed: tuple[str, float, Trouble | None] = "", 0.0, None
+        self._current, self._check_nova = current, check_nova
         self._ready: set[str] = set()
         self._pending_since: dict[str, float] = {}
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -86,7 +81,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         progress = self._current()
-        seen = Examination(progress.settings, lambda: report.describe(self._current()), self._check_secret)
+        seen = Examination(progress.settings, lambda: report.describe(self._current()), self._check_nova)
         yield from _health(seen.status)
         idle = time.monotonic() - self.last_turn
         yield _gauge("loop_age_seconds", "Time since the agent's loop last turned.", [], [[idle]])
@@ -96,13 +91,6 @@ class Metrics(Collector):
         yield from _dropped(progress.settings.ovs_rundir)
         yield from _backends(seen.status)
         yield from _responder(seen)
-
-    def _check_secret(self, directory: StateDirectory, secret: str) -> Trouble | None:
-        probed_with, due, trouble = self._probed
-        if secret != probed_with or time.monotonic() >= due:
-            trouble = probe.check_secret(directory, secret)
-            self._probed = secret, time.monotonic() + (_PROBE_AGAIN_SECONDS if trouble else _PROBE_SECONDS), trouble
-        return trouble
 
 
 def _health(status: Status) -> Iterator[Metric]:

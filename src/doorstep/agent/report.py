@@ -14,7 +14,7 @@ from doorstep import __version__
 from doorstep.agent.plan.host import Plan
 from doorstep.agent.plan.ports import PortPlan
 from doorstep.agent.reconciler import Outcome
-from doorstep.agent.snapshot import Listener
+from doorstep.agent.snapshot import Listener, Skipped
 from doorstep.common.config.settings import Settings
 from doorstep.common.contracts import paths
 from doorstep.common.contracts.devices import BridgePort, MetadataPort
@@ -23,6 +23,7 @@ from doorstep.common.contracts.report import Backend, ChannelReport, FlowSummary
 from doorstep.common.contracts.troubles import Trouble
 from doorstep.common.errors import HostError
 from doorstep.common.model.addresses import slot_prefix
+from doorstep.common.model.switch import Switch
 from doorstep.common.system.state import StateDirectory
 
 LOG = logging.getLogger(__name__)
@@ -43,6 +44,9 @@ class Progress(Struct, frozen=True):
     # The agent has started each daemon, and reloaded HAProxy, this often.
     starts: tuple[tuple[str, int], ...] = ()
     reloads: int = 0
+    # The plan was made for this switch.
+    switch: Switch | None = None
+    unserved: tuple[Skipped, ...] = ()
 
 
 def describe(progress: Progress) -> Report:
@@ -55,7 +59,7 @@ def describe(progress: Progress) -> Report:
         has_plan=plan is not None,
         in_sync=outcome.is_complete,
         troubles=progress.troubles,
-        ports=_ports(plan, outcome) if plan else (),
+        ports=_ports(plan, progress) if plan else (),
         channels=tuple(map(_channel, plan.services.listeners)) if plan else (),
         channels_file_sha256=plan.services.channels_digest if plan else None,
     )
@@ -103,20 +107,21 @@ class Saver:
                 self._directory.write(paths.SAVED_REPORT, describe(progress).encode())
 
 
-def _ports(plan: Plan, outcome: Outcome) -> tuple[PlannedPort | SkippedPort, ...]:
+def _ports(plan: Plan, progress: Progress) -> tuple[PlannedPort | SkippedPort, ...]:
     trunks = [each.port.trunk for each in plan.ports.values() if each.port.trunk]
     vlans = {subport.port_id: subport.vlan for trunk in trunks for subport in trunk.subports}
-    ports: list[PlannedPort | SkippedPort] = [_planned(each, plan, outcome, vlans) for each in plan.ports.values()]
+    ports: list[PlannedPort | SkippedPort] = [_planned(each, plan, progress, vlans) for each in plan.ports.values()]
+    skipped = {**{each.port_id: each for each in progress.unserved if each.port_id not in plan.ports}, **plan.skipped}
     ports += [
         SkippedPort(port_id=each.port_id, instance_id=each.instance_id, reason=each.reason, interface=each.interface)
-        for each in plan.skipped.values()
+        for each in skipped.values()
     ]
     return tuple(sorted(ports, key=lambda port: port.port_id))
 
 
-def _planned(planned: PortPlan, plan: Plan, outcome: Outcome, vlans: Mapping[str, int]) -> PlannedPort:
+def _planned(planned: PortPlan, plan: Plan, progress: Progress, vlans: Mapping[str, int]) -> PlannedPort:
     port, ingress, table = planned.port, planned.port.ingress, plan.table
-    reason = None
+    outcome, reason = progress.outcome, None
     if port.port_id in outcome.unready:
         reason = next((each.message for each in outcome.troubles), "waiting for Open vSwitch to add its attachment")
     elif isinstance(ingress, MetadataPort) and ingress.held_by:
@@ -139,10 +144,22 @@ def _planned(planned: PortPlan, plan: Plan, outcome: Outcome, vlans: Mapping[str
         metadata_port=ingress if isinstance(ingress, MetadataPort) else None,
         channels=tuple(each.name for name, each in table.channels.items() if is_granted(table.grants, name, port)),
         omissions=port.omissions,
+        ovn_ofports=_ofports(planned, progress.switch) if isinstance(ingress, MetadataPort) and progress.switch else (),
     )
+
+
+def _ofports(planned: PortPlan, switch: Switch) -> tuple[int, ...]:
+    """A dead interface has no flows and needs none. A subport's way in is its parent's."""
+    port = planned.port
+    guest = switch.interfaces.get(port.interface or "")
+    if (port.interface or port.parent_port_id) and not (guest and guest.is_open):
+        return ()
+    ends = guest, switch.own_interfaces.get(planned.attachment.outer)
+    return tuple(each.ofport for each in ends if each and each.is_open and each.ofport)
 
 
 def _channel(listener: Listener) -> ChannelReport:
     channel, source = listener.channel, "api" if listener.from_api else "file"
     backends = tuple(Backend(str(address), str(written)) for written, address in listener.servers)
-    return ChannelReport(channel.name, channel.protocol, channel.port, source, listener.name, backends)
+    names = tuple(each.host for each in channel.backends if each.is_name)
+    return ChannelReport(channel.name, channel.protocol, channel.port, source, listener.name, backends, names)

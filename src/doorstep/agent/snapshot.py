@@ -8,6 +8,7 @@ from doorstep.common.config.settings import Settings
 from doorstep.common.contracts.devices import BridgePort, MetadataPort
 from doorstep.common.contracts.identity import Identity
 from doorstep.common.contracts.records import SubportFacts
+from doorstep.common.contracts.troubles import Code
 from doorstep.common.errors import InputError
 from doorstep.common.model import text
 from doorstep.common.model.channels import Channel, Credentials, Endpoint
@@ -76,6 +77,8 @@ class Skipped(Struct, frozen=True):
     waiting: bool = False
     # This is set only if the hypervisor vouches for the port, and its strings are checked.
     as_parent: TrunkParent | None = None
+    # The cause lies with the cloud and not with the port, so the host has this trouble if it lasts.
+    fault: Code | None = None
 
 
 class Snapshot(Struct, frozen=True):

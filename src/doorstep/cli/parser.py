@@ -83,11 +83,14 @@ def _add_diagnosis(commands: Any) -> None:
         "status",
         "status.run",
         "show what is served, and what is wrong",
-        "It checks the switch's flows, HAProxy, the responder, the backends and the shared secret as they are now. "
+        "It checks the switch's flows, HAProxy, the responder, the backends and Nova's answers as they are now. "
         "The exit status is 0 when the host is healthy. A port that is skipped for a fault of its own is shown "
         "with its reason, and leaves the host healthy.",
     )
     status.add_argument("--json", action="store_true", help="print one JSON object, for programs")
+    status.add_argument(
+        "--local", action="store_true", help="count only this host's own faults, as a container's health check should"
+    )
     trace = _command(
         commands,
         "trace",

@@ -10,7 +10,8 @@ from doorstep.common.health import backends, examination
 
 
 def run(source: ConfigSource, arguments: argparse.Namespace) -> int:
-    status = examination.examine(source.load())
+    examine = examination.examine_locally if arguments.local else examination.examine
+    status = examine(source.load())
     if arguments.json:
         output.show_json(status)
     else:

@@ -21,5 +21,5 @@ class Source(Protocol):
     def troubles(self) -> list[Trouble]:
         """Return what keeps the source from following changes."""
 
-    def report_alive(self) -> None:
-        """Tell Neutron that guests are served, where the driver has a way to."""
+    def report_health(self, healthy: bool, at_once: bool = False) -> None:
+        """Tell Neutron whether guests are served, where the driver has a way to. Only `at_once` blocks."""

@@ -118,7 +118,7 @@ class Inputs:
         except InputError as error:
             self._api = record, self._api[1], [Trouble(Code.API_CHANNEL_REFUSED, str(error))]
         else:
-            troubles = [Trouble(Code.API_CHANNEL_REFUSED, f"API {reason}") for reason in refused.values()]
+            troubles = [Trouble(Code.API_CHANNEL_REFUSED, f"API {why}", key) for key, why in refused.items()]
             self._api = record, channels, troubles
 
     def _choose_channels(self) -> None:
@@ -129,7 +129,7 @@ class Inputs:
             *((each, True) for each in from_api),
         ]
         self._channels.sort(key=lambda pair: pair[0].socket)
-        self._clashes = [Trouble(Code.CHANNEL_CLASH, reason) for reason in clashes]
+        self._clashes = clashes
         endpoints = [
             *self._nova_endpoints(),
             *(each for channel, _ in self._channels for each in channel.backends),
@@ -151,7 +151,7 @@ class Inputs:
         except InputError as error:
             troubles.append(Trouble(Code.CREDENTIALS_REFUSED, f"{error} (the last good ones stay in force)"))
         unresolved = sorted(set(self._wanted_names) - self._addresses.keys())
-        troubles += [Trouble(Code.NAME_UNRESOLVED, f"{name} does not resolve") for name in unresolved]
+        troubles += [Trouble(Code.NAME_UNRESOLVED, f"{name} does not resolve", name) for name in unresolved]
         listeners = self._listeners(troubles)
         nova_servers = _servers_of(self._nova_endpoints(), self._addresses)
         pins = {address: each for address, each in self._verdicts.items() if isinstance(each, Pin)}
@@ -173,7 +173,8 @@ class Inputs:
                     read.add(key)
             except InputError as error:
                 outcome = "the last good one stays in force" if key in earlier else "the channel is closed"
-                troubles.append(Trouble(Code.CREDENTIALS_REFUSED, f"channel {channel.name!r}: {error} ({outcome})"))
+                message = f"channel {channel.name!r}: {error} ({outcome})"
+                troubles.append(Trouble(Code.CREDENTIALS_REFUSED, message, channel.name))
                 if key not in earlier:
                     continue
                 self._credentials[key] = earlier[key]
@@ -182,14 +183,15 @@ class Inputs:
         return tuple(listeners)
 
 
-def _without_clashes(from_file: Sequence[Channel], from_api: Iterable[Channel]) -> tuple[list[Channel], list[str]]:
+def _without_clashes(from_file: Sequence[Channel], from_api: Iterable[Channel]) -> tuple[list[Channel], list[Trouble]]:
     """Return the API channels that can be served, and why each other cannot. The host's own file wins."""
     taken = {channel.socket: f"channel {channel.name!r} of channels_file" for channel in from_file}
     kept, clashes = [], []
     for channel in sorted(from_api, key=lambda each: each.id):
         if holder := taken.get(channel.socket):
             socket = f"{channel.transport.upper()} port {channel.port}"
-            clashes.append(f"API channel {channel.name!r} is not served here: {holder} has {socket}")
+            message = f"API channel {channel.name!r} is not served here: {holder} has {socket}"
+            clashes.append(Trouble(Code.CHANNEL_CLASH, message, channel.name))
         else:
             taken[channel.socket] = f"API channel {channel.name!r}"
             kept.append(channel)

@@ -38,7 +38,7 @@ class OvsSource:
     def troubles(self) -> list[Trouble]:
         return []
 
-    def report_alive(self) -> None:
+    def report_health(self, healthy: bool, at_once: bool = False) -> None:
         pass
 
 

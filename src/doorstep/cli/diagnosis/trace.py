@@ -15,7 +15,7 @@ from doorstep.common.contracts.grants import grants_for
 from doorstep.common.contracts.identity import MapEntry, Route
 from doorstep.common.contracts.report import ChannelReport, PlannedPort, Report, SkippedPort
 from doorstep.common.errors import HostError, InputError
-from doorstep.common.health import backends, probe
+from doorstep.common.health import backends, nova, probe
 from doorstep.common.model import text
 from doorstep.common.model.switch import Interface, Switch
 from doorstep.common.system import commands, netns, responder_control
@@ -241,8 +241,8 @@ class _Trace:
             remedy = "check Nova's metadata API, and nova_metadata_host, nova_metadata_port and the TLS options"
             raise BrokenError(f"Nova does not answer: {backends.describe(servers) or 'it has no address'}", remedy)
         if status == 403:
-            raise BrokenError(*probe.WRONG_SECRET.message.split("; "))
-        if status == 404 and probe.ask_nova(self._directory, probe.NOBODY, project_id, "0") != 403:
+            raise BrokenError(*nova.WRONG_SECRET.message.split("; "))
+        if status == 404 and probe.ask_nova(self._directory, nova.NOBODY, project_id, "0") != 403:
             raise BrokenError("Nova ignores the signed identity", "set [neutron] service_metadata_proxy = true in Nova")
         if status == 404:
             remedy = "the port's device_id and project must be the instance's; with cells, ask the instance's own cell"
@@ -255,5 +255,7 @@ class _Trace:
 def _channel_named(report: Report, name: str) -> ChannelReport:
     channels = {each.name: each for each in report.channels}
     if name not in channels:
+        if cause := next((each.message for each in report.troubles if each.subject == name), None):
+            raise InputError(cause)
         raise InputError(f"this host serves no channel {text.shown(name)}{text.suggestion(name, channels)}")
     return channels[name]

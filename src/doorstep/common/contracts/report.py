@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from doorstep.common.contracts.devices import Attachment, BridgePort, MetadataPort
 from doorstep.common.contracts.identity import Identity
-from doorstep.common.contracts.troubles import Trouble
+from doorstep.common.contracts.troubles import REMOTE, Trouble
 
 
 class FlowSummary(Struct, frozen=True):
@@ -38,6 +38,8 @@ class PlannedPort(Identity, frozen=True, kw_only=True, omit_defaults=True, tag_f
     channels: tuple[str, ...]
     # Each of these says what part of the port's record is left out, and why.
     omissions: tuple[str, ...] = ()
+    # On OVN, ovn-controller must take packets from these ports of the integration bridge.
+    ovn_ofports: tuple[int, ...] = ()
 
     @property
     def held_by(self) -> str | None:
@@ -69,6 +71,8 @@ class ChannelReport(Struct, frozen=True):
     source: str
     listener: str
     backends: tuple[Backend, ...]
+    # Its backends have these DNS names, whether or not they resolve.
+    names: tuple[str, ...] = ()
 
 
 class Report(Struct, frozen=True, kw_only=True):
@@ -116,3 +120,9 @@ class Status(Report, frozen=True, kw_only=True):
     nova: tuple[Backend, ...]
     networks: tuple[NetworkStatus, ...]
     healthy: bool
+
+    @property
+    def is_locally_healthy(self) -> bool:
+        """An agent that has never reached the Southbound database has no plan, through no fault of its own."""
+        is_up_to_date = self.in_sync or (not self.has_plan and bool(self.troubles))
+        return is_up_to_date and all(each.code in REMOTE for each in self.troubles)

@@ -17,6 +17,11 @@ class Code(StrEnum):
     WRONG_SECRET = auto()
     NOVA_DOWN = auto()
     NOVA_FAILING = auto()
+    NOVA_REFUSING = auto()
+    FACTS_MISSING = auto()
+    BINDING_MISSING = auto()
+    METADATA_PORT_MISSING = auto()
+    OVN_FLOWS_MISSING = auto()
     FLOWS_MISSING = auto()
     IDENTITY_MISSING = auto()
     ATTACHMENT_MISSING = auto()
@@ -38,6 +43,18 @@ class Code(StrEnum):
     API_CHANNEL_REFUSED = auto()
 
 
-class Trouble(Struct, frozen=True):
+# These come from outside the host, so restarting something on it does not help.
+REMOTE = frozenset(
+    (
+        *(Code.NOVA_DOWN, Code.NOVA_FAILING, Code.NOVA_REFUSING, Code.WRONG_SECRET),
+        *(Code.SOUTHBOUND_AWAY, Code.BINDING_MISSING, Code.METADATA_PORT_MISSING),
+        *(Code.NAME_UNRESOLVED, Code.CHANNEL_DOWN, Code.CHANNEL_CLASH, Code.API_CHANNEL_REFUSED),
+    )
+)
+
+
+class Trouble(Struct, frozen=True, omit_defaults=True):
     code: Code
     message: str
+    # This is the channel, DNS name or database that it is about, if it is about one.
+    subject: str = ""

@@ -12,7 +12,13 @@ Statistics = Sequence[dict[str, str]]
 
 
 def of_nova(statistics: Statistics) -> tuple[Backend, ...]:
-    return tuple(_backend(row) for row in statistics if row["pxname"] == "nova" and row["svname"].startswith("nova"))
+    return tuple(map(_backend, _nova_servers(statistics)))
+
+
+def nova_errors(statistics: Statistics) -> int:
+    """Count the requests to Nova that ended in anything but a document, since HAProxy's last reload."""
+    columns = ("hrsp_3xx", "hrsp_4xx", "hrsp_5xx", "hrsp_other", "econ", "eresp", "cli_abrt", "wretr", "wredis")
+    return sum(int(row.get(column) or 0) for row in _nova_servers(statistics) for column in columns)
 
 
 def of_channel(channel: ChannelReport, statistics: Statistics, counters: Counters | None) -> tuple[Backend, ...]:
@@ -33,6 +39,10 @@ def describe(backends: Sequence[Backend]) -> str:
     return ", ".join(
         f"{each.address} {states[each.up]}" + (f" ({each.detail})" if each.up is False else "") for each in backends
     )
+
+
+def _nova_servers(statistics: Statistics) -> Statistics:
+    return [row for row in statistics if row["pxname"] == "nova" and row["svname"].startswith("nova")]
 
 
 def _backend(row: dict[str, str]) -> Backend:

@@ -3,12 +3,12 @@
 import contextlib
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
-from functools import cache
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
 
 from msgspec.structs import asdict, replace
 
-from doorstep.common.config.settings import Settings
+from doorstep.common.config.settings import Nova, Settings
 from doorstep.common.contracts import paths
 from doorstep.common.contracts.devices import BRIDGE, GATEWAY_PORT
 from doorstep.common.contracts.records import STEERING_COOKIE
@@ -16,32 +16,43 @@ from doorstep.common.contracts.report import Backend, NetworkStatus, PlannedPort
 from doorstep.common.contracts.table import Counters
 from doorstep.common.contracts.troubles import Code, Trouble
 from doorstep.common.errors import HostError
-from doorstep.common.health import agent_report, backends, probe
+from doorstep.common.health import agent_report, backends, probe, southbound_tls, way_in
 from doorstep.common.ovsdb import local
-from doorstep.common.system import links, netns
+from doorstep.common.system import netns
 from doorstep.common.system.haproxy_master import Master
 from doorstep.common.system.openflow import BridgeFlows
 from doorstep.common.system.state import StateDirectory
 
-SecretCheck = Callable[[StateDirectory, str], Trouble | None]
+NovaCheck = Callable[[StateDirectory, Nova, Sequence[PlannedPort], backends.Statistics], Trouble | None]
 
 _PORT_FAULTS = {
-    Code.ATTACHMENT_MISSING: "its attachment to br-doorstep is missing",
+    Code.ATTACHMENT_MISSING: "its attachment to br-doorstep is missing or down",
     Code.FLOWS_MISSING: "its flows are missing from Open vSwitch",
     Code.IDENTITY_MISSING: "HAProxy does not know its slots",
+    Code.OVN_FLOWS_MISSING: "ovn-controller has no flow for its interface or its attachment",
 }
 
 
 def examine(settings: Settings) -> Status:
-    directory = StateDirectory(settings.state_path)
-    return Examination(settings, lambda: agent_report.live(directory)).status
+    return Examination(settings, partial(agent_report.live, StateDirectory(settings.state_path))).status
+
+
+def examine_locally(settings: Settings) -> Status:
+    """Count only the host's own faults. This may run every few seconds on every host, so Nova is not asked."""
+    ask_agent = partial(agent_report.live, StateDirectory(settings.state_path))
+    status = Examination(settings, ask_agent, check_nova=lambda *_: None).status
+    return replace(status, healthy=status.is_locally_healthy)
 
 
 class Examination:
     """The checks run when this is made. The metrics use what they found on the way, too."""
 
     def __init__(
-        self, settings: Settings, ask_agent: Callable[[], Report | None], check_secret: SecretCheck = probe.check_secret
+        self,
+        settings: Settings,
+        ask_agent: Callable[[], Report | None],
+        check_nova: NovaCheck = probe.check_nova,
+        own_flows: bool = True,
     ) -> None:
         self._settings, self._directory = settings, StateDirectory(settings.state_path)
         self.master = Master(self._directory)
@@ -49,14 +60,17 @@ class Examination:
         self.counters: Counters | None = None
         live = ask_agent()
         report = live or agent_report.saved(self._directory)
-        self._troubles = list(report.troubles)
+        self._troubles = [self._explained(each) for each in report.troubles if _matters(each, report, settings)]
         self._ports = {port.port_id: port for port in report.ports}
         self._channels = list(report.channels)
         self._nova: tuple[Backend, ...] = ()
         if report.namespace and report.has_plan:
             self._check_daemons(report.namespace)
-            self._check_ports(ask_agent if live else None)
-            self._check_backends(check_secret)
+            if own_flows:
+                self._check_ports(ask_agent if live else None)
+            self._check_way_in(lambda: (ask_agent() or report).planned)
+            self._check_nova(check_nova, report.planned)
+            self._check_channels(_channels_in_use(report))
         if live is None:
             self._troubles.insert(0, self._agent_down())
             self._check_tripwires()
@@ -67,6 +81,11 @@ class Examination:
         )
         healthy = checked.in_sync and not checked.troubles
         self.status = Status(**asdict(checked), nova=self._nova, networks=_networks(checked.planned), healthy=healthy)
+
+    def _explained(self, trouble: Trouble) -> Trouble:
+        is_southbound = trouble.code == Code.SOUTHBOUND_AWAY
+        cause = southbound_tls.failure(self._settings.southbound, trouble.subject) if is_southbound else None
+        return replace(trouble, message=f"{trouble.message}; {cause}") if cause else trouble
 
     def _add(self, code: Code, message: str) -> None:
         """Add a trouble, unless the agent has reported its kind, which it knows better."""
@@ -114,8 +133,8 @@ class Examination:
             self.counters = probe.responder_counters(self._directory)
         except HostError as error:
             (self._fail_all if self._settings.metadata_dir else self._add)(Code.RESPONDER, str(error))
-        if not ((netns.DIRECTORY / namespace).exists() and links.exists(GATEWAY_PORT)):
-            self._fail_all(Code.GATEWAY, f"namespace {namespace} or its interface {GATEWAY_PORT} is missing")
+        if not ((netns.DIRECTORY / namespace).exists() and way_in.is_up(GATEWAY_PORT)):
+            self._fail_all(Code.GATEWAY, f"namespace {namespace} or its interface {GATEWAY_PORT} is missing or down")
 
     def _check_ports(self, ask_agent: Callable[[], Report | None] | None) -> None:
         ready = self._ready()
@@ -127,10 +146,22 @@ class Examination:
         except HostError as error:
             self._fail_all(Code.SWITCH_DOWN, f"cannot read the flows: {error}")
             return
+        self._note(faults, len(ready))
+
+    def _check_way_in(self, current: Callable[[], Sequence[PlannedPort]]) -> None:
+        ready = self._ready()
+        try:
+            cut_off = way_in.cut_off(self._settings.ovs_rundir, ready, current)
+        except HostError as error:
+            self._fail_all(Code.SWITCH_DOWN, f"cannot read the flows: {error}")
+            return
+        self._note(dict.fromkeys(cut_off, Code.OVN_FLOWS_MISSING), len(ready))
+
+    def _note(self, faults: dict[str, Code], checked: int) -> None:
         for port_id, code in faults.items():
             self._fail(port_id, _PORT_FAULTS[code])
         for code, count in Counter(faults.values()).items():
-            self._add(code, f"for {count} of {len(ready)} ports: {_PORT_FAULTS[code]}")
+            self._add(code, f"for {count} of {checked} ports: {_PORT_FAULTS[code]}")
 
     def _faults(self, ports: Iterable[PlannedPort]) -> dict[str, Code]:
         own = BridgeFlows(self._settings.ovs_rundir, BRIDGE)
@@ -144,7 +175,7 @@ class Examination:
         faults = {}
         for port in ports:
             ingress, attachment = port.bridge_port, port.attachment
-            if attachment.inner not in attached or not (ingress or links.exists(attachment.outer)):
+            if attachment.inner not in attached or not (ingress or way_in.is_up(attachment.outer)):
                 faults[port.port_id] = Code.ATTACHMENT_MISSING
             elif sum(cookies[int(each, 16)] for each in port.flows.cookies) < port.flows.count or (
                 ingress and steered(ingress.bridge)[str(ingress.ofport)] < port.flows.steering
@@ -163,21 +194,35 @@ class Examination:
         known = set(re.findall(r"^0x[0-9a-f]+ (\S+) ", listing, re.MULTILINE))
         return known if known or not listing else None
 
-    def _check_backends(self, check_secret: SecretCheck) -> None:
+    def _check_nova(self, check: NovaCheck, ports: Sequence[PlannedPort]) -> None:
         if self.statistics and not self._settings.metadata_dir:
             self._nova = backends.of_nova(self.statistics)
             if backends.are_all_down(self._nova):
                 states = backends.describe(self._nova) or "it has no address"
                 self._add(Code.NOVA_DOWN, f"Nova is out of reach: {states}")
-            elif trouble := check_secret(self._directory, self._settings.nova.secret):
+            elif trouble := check(self._directory, self._settings.nova, ports, self.statistics):
                 self._add(trouble.code, trouble.message)
+
+    def _check_channels(self, in_use: set[str]) -> None:
         for number, channel in enumerate(self._channels):
             servers = backends.of_channel(channel, self.statistics, self.counters)
             self._channels[number] = replace(channel, backends=servers)
-            if backends.are_all_down(servers):
+            if channel.name in in_use and backends.are_all_down(servers):
                 states = backends.describe(servers) or "none has an address"
                 message = f"channel {channel.name!r} has no backend that is up: {states}"
-                self._troubles.append(Trouble(Code.CHANNEL_DOWN, message))
+                self._troubles.append(Trouble(Code.CHANNEL_DOWN, message, channel.name))
+
+
+def _channels_in_use(report: Report) -> set[str]:
+    return {name for port in report.planned for name in port.channels}
+
+
+def _matters(trouble: Trouble, report: Report, settings: Settings) -> bool:
+    """Every host has each API channel, but its backends matter only where a guest may use it."""
+    if trouble.code != Code.NAME_UNRESOLVED or any(each.host == trouble.subject for each in settings.nova.endpoints):
+        return True
+    users = {each.name for each in report.channels if trouble.subject in each.names}
+    return not users or not users.isdisjoint(_channels_in_use(report))
 
 
 def _networks(ports: list[PlannedPort]) -> tuple[NetworkStatus, ...]:

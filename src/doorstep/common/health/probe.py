@@ -1,39 +1,49 @@
 """Asks Nova or the responder one question, over the sockets in the state folder."""
 
 import http.client
-from collections.abc import Mapping
+import time
+from collections.abc import Mapping, Sequence
+from functools import partial
 
+from doorstep.common.config.settings import Nova
 from doorstep.common.contracts import paths
-from doorstep.common.contracts.identity import signature
 from doorstep.common.contracts.proxy import AWAY, GUEST_HEADER
+from doorstep.common.contracts.report import PlannedPort
 from doorstep.common.contracts.table import Counters
-from doorstep.common.contracts.troubles import Code, Trouble
+from doorstep.common.contracts.troubles import Trouble
 from doorstep.common.errors import HostError
+from doorstep.common.health import nova
 from doorstep.common.system import responder_control
 from doorstep.common.system.state import StateDirectory
 
-# No instance has this ID. Nova checks the signature first, so it answers 403 or 404.
-NOBODY = "00000000-0000-0000-0000-000000000000"
-WRONG_SECRET = Trouble(
-    Code.WRONG_SECRET,
-    "Nova refuses Doorstep's signature; set metadata_proxy_shared_secret to the value in Nova's [neutron] section",
-)
 _SECONDS = 5.0
+# cloud-init waits this long, so a slower Nova is of no use to guests.
+NOVA_SECONDS = 10.0
 
 
-def check_secret(directory: StateDirectory, secret: str) -> Trouble | None:
-    status = ask_nova(directory, NOBODY, "doorstep-probe", signature(secret, NOBODY))
-    if status == 403:
-        return WRONG_SECRET
-    if status is None:
-        return Trouble(Code.NOVA_DOWN, f"Nova did not answer a signed request within {_SECONDS:g} s")
-    return Trouble(Code.NOVA_FAILING, f"Nova answers a signed request with status {status}") if status >= 500 else None
+def check_nova(directory: StateDirectory, settings: Nova, ports: Sequence[PlannedPort], _: object) -> Trouble | None:
+    return nova.judge(partial(ask_nova, directory), [settings.secret], nova.sample(ports))
 
 
-def ask_nova(directory: StateDirectory, instance_id: str, project_id: str, signed: str) -> int | None:
-    """The status of a listing, which holds none of the instance's data. None if Nova is out of reach."""
-    identity = {"X-Instance-ID": instance_id, "X-Tenant-ID": project_id, "X-Instance-ID-Signature": signed}
-    return _ask(directory, paths.NOVA_SOCKET, identity)
+def ask_nova(directory: StateDirectory, instance_id: str, project_id: str, signed: str | None) -> int | None:
+    """Ask by the way that guests' requests take. Return None if Nova is out of reach."""
+    headers, started = identity_headers(instance_id, project_id, signed), time.monotonic()
+    status = _ask(directory, paths.NOVA_SOCKET, headers, NOVA_SECONDS)
+    if status is None and time.monotonic() - started < _SECONDS:
+        # A guest's request would be repeated too, at another address if there is one.
+        status = _ask(directory, paths.NOVA_SOCKET, headers, NOVA_SECONDS)
+    return status
+
+
+def identity_headers(instance_id: str, project_id: str, signed: str | None) -> dict[str, str]:
+    identity = {"X-Instance-ID": instance_id, "X-Tenant-ID": project_id}
+    return identity | ({"X-Instance-ID-Signature": signed} if signed else {})
+
+
+def status_of(client: http.client.HTTPConnection, headers: Mapping[str, str]) -> int:
+    """HEAD has Nova build the document that every guest needs, and send none of it."""
+    client.request("HEAD", "/openstack/latest/meta_data.json", headers={"User-Agent": "doorstep-probe", **headers})
+    return client.getresponse().status
 
 
 def responder_counters(directory: StateDirectory) -> Counters:
@@ -48,16 +58,15 @@ def responder_counters(directory: StateDirectory) -> Counters:
 
 
 def ask_responder(directory: StateDirectory, guest_key: str) -> int | None:
-    return _ask(directory, paths.DOCUMENTS_SOCKET, {GUEST_HEADER: guest_key})
+    return _ask(directory, paths.DOCUMENTS_SOCKET, {GUEST_HEADER: guest_key}, _SECONDS)
 
 
-def _ask(directory: StateDirectory, name: str, headers: Mapping[str, str]) -> int | None:
+def _ask(directory: StateDirectory, name: str, headers: Mapping[str, str], seconds: float) -> int | None:
     client = http.client.HTTPConnection("doorstep")
     client.auto_open = 0
     try:
-        client.sock = directory.connect(f"{paths.JAIL}/{name}", _SECONDS)
-        client.request("GET", "/openstack", headers={"User-Agent": "doorstep-probe", **headers})
-        status = client.getresponse().status
+        client.sock = directory.connect(f"{paths.JAIL}/{name}", seconds)
+        status = status_of(client, headers)
     except (OSError, http.client.HTTPException):
         return None
     finally:

@@ -11,11 +11,13 @@ from doorstep.agent.snapshot import Port, Skipped, Trunk, TrunkParent, addresses
 from doorstep.agent.sources.ovn.bindings import Binding, Localport
 from doorstep.common.contracts.devices import MetadataPort
 from doorstep.common.contracts.records import MAX_SUBPORTS, SubportFacts
+from doorstep.common.contracts.troubles import Code
 from doorstep.common.errors import InputError
 from doorstep.common.model import text
 from doorstep.common.model.switch import Interface
 
 _WAITING = "waiting for the Southbound database"
+_UNKNOWN = Code.BINDING_MISSING
 
 
 class Knowledge(Struct, frozen=True):
@@ -64,7 +66,7 @@ def join(known: Knowledge, cache: PortCache) -> Joined:
 
     def add(binding: Binding, interface: Interface | None, subports: tuple[SubportFacts, ...]) -> None:
         localport, name = localports.get(binding.datapath), binding.name
-        holder = _name(known.interfaces.get(localport.name)) if localport else None
+        holder = _holder(known, localport) if localport else None
         ports[name] = cache.get(name, _port, binding, interface, localport, holder, rivals.get(name), subports)
 
     for binding in local:
@@ -77,7 +79,7 @@ def join(known: Knowledge, cache: PortCache) -> Joined:
             for child in listed:
                 add(child, None, ())
         else:
-            ports[name] = Skipped(name, _WAITING, binding.device_id, _name(interface), waiting=True)
+            ports[name] = Skipped(name, _WAITING, binding.device_id, _name(interface), waiting=True, fault=_UNKNOWN)
     cache.end_pass()
     if unbound := known.interfaces.keys() - ports.keys() - {each.name for each in known.localports}:
         elsewhere = unbound.intersection([each.name for each in known.bindings])
@@ -87,9 +89,7 @@ def join(known: Knowledge, cache: PortCache) -> Joined:
     unattached = filter(None, (localports.get(each.datapath) for each in awaited))
     return Joined(
         ports=ports,
-        awaited=frozenset(
-            MetadataPort(each.name, each.mac) for each in unattached if each.name not in known.interfaces
-        ),
+        awaited=frozenset(MetadataPort(each.name, each.mac) for each in unattached if not _holder(known, each)),
         names=frozenset([each.name for each in (*local, *awaited)]),
         datapaths=frozenset([each.datapath for each in (*everyone, *awaited)]),
     )
@@ -121,7 +121,8 @@ def _without_binding(known: Knowledge, name: str, has_row: bool) -> Skipped:
         reason = "the port is bound to another chassis, or is not a VM's"
     else:
         reason = "the Southbound database has no VM port with this iface-id"
-    return Skipped(name, reason, known.interfaces[name].vm_id, known.interfaces[name].name, waiting=True)
+    interface = known.interfaces[name]
+    return Skipped(name, reason, interface.vm_id, interface.name, waiting=True, fault=None if has_row else _UNKNOWN)
 
 
 def _attached_mac(interface: Interface | None) -> str | None:
@@ -167,6 +168,12 @@ def _mac_rivals(bindings: Sequence[Binding], interfaces: Mapping[str, Interface]
     return rivals
 
 
+def _holder(known: Knowledge, localport: Localport) -> str | None:
+    """After a reboot, a disabled stock agent's row is left with no device, and holds nothing."""
+    interface = known.interfaces.get(localport.name)
+    return interface.name if interface and interface.ofport != -1 else None
+
+
 def _name(interface: Interface | None) -> str | None:
     return interface.name if interface else None
 
@@ -198,6 +205,7 @@ def _port(
 ) -> Port | Skipped:
     trunk = Trunk(binding.trunk_id, subports) if subports or binding.trunk_id else None
     parent = None
+    fault = None
     try:
         if binding.problem:
             raise InputError(binding.problem)
@@ -214,10 +222,12 @@ def _port(
         if rival:
             raise InputError(f"it shares a MAC with local port {text.shown(rival)}, which might get its replies")
         if localport is None:
+            fault = Code.METADATA_PORT_MISSING
             raise InputError("its network has no metadata port; set [ovn] ovn_metadata_enabled in Neutron")
         network_id = text.token(_network_id(binding, localport), "network ID")
     except InputError as error:
-        return Skipped(binding.name, str(error), binding.device_id or None, _name(interface), as_parent=parent)
+        device_id = binding.device_id or None
+        return Skipped(binding.name, str(error), device_id, _name(interface), as_parent=parent, fault=fault)
     return Port(
         port_id=binding.port_id,
         project_id=binding.project_id,

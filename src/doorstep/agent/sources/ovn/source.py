@@ -58,11 +58,11 @@ class OvnSource:
 
     def troubles(self) -> list[Trouble]:
         message = f"no connection to the Southbound database at {self._database.remotes}; known ports are served"
-        return [] if self._database.connected else [Trouble(Code.SOUTHBOUND_AWAY, message)]
+        return [] if self._database.connected else [Trouble(Code.SOUTHBOUND_AWAY, message, self._database.remotes)]
 
-    def report_alive(self) -> None:
+    def report_health(self, healthy: bool, at_once: bool = False) -> None:
         if self._settings.report_liveness:
-            self._liveness.beat(self._switch.integration_bridge)
+            self._liveness.beat(self._switch.integration_bridge, healthy, at_once)
 
     def _chassis(self) -> int | None:
         return next(iter(self._database.rows["Chassis"]), None)
