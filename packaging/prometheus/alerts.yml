@@ -17,11 +17,32 @@ groups:
 
       - alert: DoorstepNotServing
         expr: >-
-          doorstep_trouble{code=~"attachment_missing|binding_missing|facts_missing|flows|flows_missing|gateway|haproxy|identity_missing|metadata_port_missing|nova_down|nova_failing|ovn_flows_missing|ovsdb_away|responder|southbound_away|starting|switch|switch_down|wrong_secret"}
+          doorstep_trouble{code=~"attachment_missing|binding_missing|facts_missing|flows|flows_missing|gateway|haproxy|identity_missing|metadata_port_missing|nova_down|nova_failing|ovn_flows_missing|ovsdb_away|responder|southbound_away|starting|switch|switch_down"}
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: "Guests on {{ $labels.instance }} may get no metadata: {{ $labels.code }}."
+
+      - alert: DoorstepNovaRefusing
+        expr: doorstep_trouble{code=~"nova_refusing|wrong_secret"}
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "Nova refuses the requests of guests on {{ $labels.instance }}: {{ $labels.code }}."
+
+      - alert: DoorstepNotTakenOver
+        expr: doorstep_trouble{code="stock_agent"}
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "On {{ $labels.instance }} a stock agent's interfaces hold metadata ports. Take over or roll back."
+
+      - alert: DoorstepPortsSkipped
+        expr: doorstep_ports{state="skipped"} > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Ports on {{ $labels.instance }} get no metadata ({{ $value }}). doorstep status gives the reasons."
 
       - alert: DoorstepUnhealthy
         expr: doorstep_healthy == 0
@@ -45,6 +66,16 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "More than 5% of metadata requests on {{ $labels.instance }} fail."
+
+      # Every boot draws some 404s, so only a host with almost nothing else is suspect.
+      - alert: DoorstepMetadataRefused
+        expr: >-
+          sum without (status) (rate(doorstep_requests_total{port="80", status="4xx"}[5m]))
+          / sum without (status) (rate(doorstep_requests_total{port="80"}[5m])) > 0.9
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "More than 90% of metadata requests on {{ $labels.instance }} get a 4xx."
 
       - alert: DoorstepSlowPorts
         expr: histogram_quantile(0.9, rate(doorstep_port_ready_seconds_bucket[30m])) > 5

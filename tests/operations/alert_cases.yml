@@ -13,6 +13,8 @@ tests:
       - {series: 'doorstep_port_ready_seconds_bucket{instance="hv", le="1.0"}', values: 0+1x60}
       - {series: 'doorstep_port_ready_seconds_bucket{instance="hv", le="+Inf"}', values: 0+1x60}
       - {series: 'doorstep_process_starts_total{instance="hv"}', values: 1x60}
+      - {series: 'doorstep_requests_total{instance="hv", port="80", status="4xx"}', values: 0+100x60}
+      - {series: 'doorstep_ports{instance="hv", state="skipped"}', values: 0x45 1x5 0x10}
     promql_expr_test:
       - {expr: ALERTS, eval_time: 55m, exp_samples: []}
 
@@ -22,6 +24,10 @@ tests:
       - {series: 'up{job="doorstep", instance="hv"}', values: 0x60}
       - {series: 'doorstep_healthy{instance="hv"}', values: 0x60}
       - {series: 'doorstep_trouble{instance="hv", code="wrong_secret"}', values: 1x60}
+      - {series: 'doorstep_trouble{instance="hv", code="ovn_flows_missing"}', values: 1x60}
+      - {series: 'doorstep_trouble{instance="hv", code="stock_agent"}', values: 1x60}
+      - {series: 'doorstep_ports{instance="hv", state="skipped"}', values: 1x60}
+      - {series: 'doorstep_requests_total{instance="other", port="80", status="4xx"}', values: 0+100x60}
       - {series: 'doorstep_trouble{instance="hv", code="restart_needed"}', values: 1x60}
       - {series: 'doorstep_loop_age_seconds{instance="hv"}', values: 0+60x60}
       - {series: 'doorstep_backend_up{instance="hv"}', values: 0x60}
@@ -39,6 +45,10 @@ tests:
           - {labels: '{alertname="DoorstepAgentDown"}', value: 1}
           - {labels: '{alertname="DoorstepAgentStuck"}', value: 1}
           - {labels: '{alertname="DoorstepNotServing"}', value: 1}
+          - {labels: '{alertname="DoorstepNovaRefusing"}', value: 1}
+          - {labels: '{alertname="DoorstepNotTakenOver"}', value: 1}
+          - {labels: '{alertname="DoorstepPortsSkipped"}', value: 1}
+          - {labels: '{alertname="DoorstepMetadataRefused"}', value: 1}
           - {labels: '{alertname="DoorstepUnhealthy"}', value: 1}
           - {labels: '{alertname="DoorstepBackendDown"}', value: 1}
           - {labels: '{alertname="DoorstepMetadataErrors"}', value: 1}

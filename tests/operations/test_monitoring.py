@@ -1,5 +1,6 @@
 """Metrics, alert rules, the access log and readiness notification."""
 
+import json
 import re
 import socket
 from pathlib import Path
@@ -9,11 +10,13 @@ import pytest
 from lab.agent import SECRET
 from lab.backends import Echo
 from lab.deployment import Deployment
-from lab.prometheus import scrape, value
+from lab.faults import OUTAGES
+from lab.prometheus import Prometheus, scrape, value
 from lab.system import inside, run, wait_until
 
 HERE = Path(__file__).parent
 ALERTS = HERE.parents[1] / "packaging/prometheus/alerts.yml"
+DASHBOARD = HERE.parents[1] / "packaging/grafana/doorstep.json"
 MANUAL = HERE.parents[1] / "docs/monitoring.md"
 one_driver = pytest.mark.parametrize("shared_site", ["ovs"], indirect=True, scope="module")
 
@@ -70,6 +73,28 @@ def test_the_access_log_names_the_guest_and_keeps_its_text_inert(site):
     assert "hush" not in log.read_text()
 
 
+@one_driver
+def test_every_query_of_the_dashboard_finds_data_in_prometheus(site):
+    prometheus, backend = Prometheus(site.host, ALERTS), Echo(site.lab)
+    backend.stop()
+    common = {"port": 1688, "backends": [str(backend)], "networks": ["*"]}
+    site.set_channels(licence={"protocol": "tcp", **common}, time={"protocol": "udp", **common})
+    wait_until(lambda: prometheus.query("doorstep_healthy"), "a first scrape", 90)
+    served, skipped = site.boot(), site.cloud.boot(site.port.network, instance_id="x", vouched=False)
+    dashboard = json.loads(DASHBOARD.read_text())
+    queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
+    queries += [re.fullmatch(r"label_values\((.*), \w+\)", dashboard["templating"]["list"][1]["query"])[1]]
+    with OUTAGES["secret changed"][0](site):
+        assert served.guest.request("/openstack").status == 403
+        for query in (*queries, 'ALERTS{alertname=~".*Skipped"}', 'ALERTS{alertname=~".*NovaRefusing"}'):
+            filled = query.replace("$host", ".*").replace("$__rate_interval", "1m")
+            wait_until(lambda filled=filled: prometheus.query(filled), filled, 60)
+    prometheus.daemon.stop()
+    site.set_channels()
+    for port in (served, skipped):
+        site.cloud.destroy(port)
+
+
 def test_throttling_is_counted(lab):
     site = Deployment(lab, "ovs", requests_per_second=2)
     guest = site.boot().guest
@@ -97,3 +122,6 @@ def test_readiness_is_notified_though_the_metrics_port_is_taken(lab):
 def test_alert_rules_fire_when_they_should():
     run("promtool", "check", "rules", ALERTS)
     run("promtool", "test", "rules", HERE / "alert_cases.yml")
+    assert re.findall(r"alert: (\w+)", ALERTS.read_text()) == re.findall(
+        r"^\| `(Doorstep\w+)`", MANUAL.read_text(), re.M
+    )
