@@ -82,11 +82,12 @@ class StockHost:
         return self.doorstep.command("takeover", "--start", shlex.join(start), "--stop", shlex.join(stop), *words)
 
     def roll_back(self):
-        """Doorstep gives way to each interface that the stock agent attaches, so that starts first."""
+        """The lab starts the stock agent itself, so that it can end it again."""
         self.stock.daemon.stop()
         self.stock.daemon.start()
+        done = self.doorstep.command("rollback", "--start", "true", "--wait", "100")
         self.stock.daemon.wait_until(self.is_served_by_stock, "the stock agent to serve", 180)
-        return self.doorstep.command("cleanup")
+        return done
 
     def is_served_by_stock(self):
         """Only Doorstep has paths of its own, and it does not pass them to Nova."""

@@ -32,12 +32,12 @@ class Nova:
     `cache_seconds` is Nova's own cache of each instance. With `wait=False`, call `wait` before use.
     """
 
-    def __init__(self, lab, neutron=None, workers=1, cache_seconds=15, wait=True):
+    def __init__(self, lab, neutron=None, workers=1, cache_seconds=15, wait=True, signed_identities=True):
         self.lab = lab
         self.address, self.port = lab.address, lab.free_port()
         self.directory = lab.folder(lab.unique("nova"))
         self._neutron_url = neutron.url if neutron else _serve_empty_neutron(lab)
-        self._cache_seconds = cache_seconds
+        self._cache_seconds, self._signed_identities = cache_seconds, signed_identities
         shutil.copytree(NOVA.cached("databases", self._migrate), self.directory, dirs_exist_ok=True)
         config_file = self._configure(self.directory)
         self.server = lab.daemon(
@@ -101,7 +101,7 @@ class Nova:
             "database": {"connection": f"sqlite:///{directory}/main.db"},
             "api_database": {"connection": f"sqlite:///{directory}/api.db"},
             "neutron": {
-                "service_metadata_proxy": True,
+                "service_metadata_proxy": self._signed_identities,
                 "metadata_proxy_shared_secret": SECRET,
                 "auth_type": "none",
                 "endpoint_override": self._neutron_url,

@@ -1,5 +1,6 @@
 """From Neutron's real agents to Doorstep and back, and `cleanup`."""
 
+import signal
 from pathlib import Path
 
 import pytest
@@ -7,11 +8,12 @@ import pytest
 from doorstep.common.contracts import liveness
 from doorstep.common.system import netns
 from lab.agent import SECRET, write_ini
+from lab.clouds.base import new_id
 from lab.cutover import StockHost, Watch
 from lab.deployment import Deployment
 from lab.openstack.stock_agent import PROGRAMS
 from lab.openstack.venvs import NEUTRON
-from lab.system import processes_in, wait_until
+from lab.system import kill, processes_in, wait_until
 
 
 def liveness_keys(cloud):
@@ -48,14 +50,32 @@ def test_takeover_and_rollback(lab, program):
 
     doorstep.configure({"DEFAULT": {"metadata_proxy_shared_secret": "wrong"}})
     assert "refuses Doorstep's signature" in site.take_over().stderr
-    assert site.is_served_by_stock()
-    assert "stock_agent" in [each["code"] for each in doorstep.status()["troubles"]]
-    assert PROGRAMS[program] in liveness_keys(site.cloud)
-    assert doorstep.command("cleanup").returncode == 0
+    assert not doorstep.state_path.exists()
     doorstep.configure({"DEFAULT": {"metadata_proxy_shared_secret": SECRET}})
 
+    # Only after the switch does it show that OVN does not follow.
+    kill(site.host.controller.pid, signal.SIGSTOP)
+    failed = site.take_over()
+    assert (failed.returncode, "the stock agent has its ports back" in failed.stderr) == (1, True), failed.stderr
+    kill(site.host.controller.pid, signal.SIGCONT)
+    wait_until(site.is_served_by_stock, "the stock agent to serve", 60)
+    assert site.stock.daemon.running
+    assert "stock_agent" in [each["code"] for each in doorstep.status()["troubles"]]
+    assert PROGRAMS[program] in liveness_keys(site.cloud)
+    disabled = lab.directory / "disabled"
+    assert doorstep.command("rollback", "--stop", f"touch {disabled}").returncode == 0
+    assert disabled.exists() and not any(doorstep.state_path.iterdir())
+
+    # Its device_id is not the VM on its interface, which the stock agent does not check.
+    doubtful = site.cloud.boot(site.port.network)
+    site.host.vsctl("set", "Interface", doubtful.guest.tap, f"external_ids:vm-uuid={new_id()}")
+    doubtful.guest.wait_served(within=60, timeout=5)
+    refused = site.take_over()
+    assert (refused.returncode, f"port {doubtful.id} would lose" in refused.stdout) == (1, True)
+    assert not any(doorstep.state_path.iterdir())
+
     with Watch(site.port) as watch:
-        done = site.take_over()
+        done = site.take_over("--allow-loss")
         assert done.returncode == 0, done.stdout + done.stderr
     assert not watch.wrong
     assert not site.stock.daemon.running
@@ -63,7 +83,9 @@ def test_takeover_and_rollback(lab, program):
     assert site.port.guest.request("/doorstep/v1/channels").text == '{"channels": []}\n'
     assert doorstep.command("status").returncode == 0
     wait_until(lambda: liveness.ID_KEY in liveness_keys(site.cloud), "Doorstep to report itself alive")
-    assert doorstep.command("takeover").returncode == 0
+    assert doorstep.command("takeover", "--allow-loss").returncode == 0
+    assert "--start" in doorstep.command("rollback").stderr
+    assert "has not attached" in doorstep.command("rollback", "--start", "true", "--wait", "0").stderr
 
     with Watch(site.port) as watch:
         done = site.roll_back()

@@ -1,4 +1,6 @@
-"""What `status` and `trace` conclude from Nova's answers holds for the real one."""
+"""What `status`, `trace` and `rehearse` conclude from Nova's answers holds for the real one."""
+
+import json
 
 from lab.agent import SECRET
 from lab.deployment import Deployment
@@ -18,3 +20,16 @@ def test_a_wrong_secret_and_an_unknown_instance_are_told_apart(lab):
     doorstep.configure({"DEFAULT": {"metadata_proxy_shared_secret": SECRET + "x"}})
     assert [each["code"] for each in doorstep.status()["troubles"]] == ["wrong_secret"]
     wait_until(lambda: "refuses Doorstep's signature" in doorstep.command("trace", known.id).stdout, "the refusal")
+
+    # A rehearsal asks Nova itself, and must come to the same conclusions.
+    assert f"{known.id}  {instance.id}  yes     403   yes" in doorstep.command("rehearse").stdout
+    doorstep.configure({"DEFAULT": {"metadata_proxy_shared_secret": SECRET}})
+    rehearsal = json.loads(doorstep.command("rehearse", "--json", check=True).stdout)
+    assert {port["port_id"]: port["nova_status"] for port in rehearsal["ports"]} == {known.id: 200, foreign.id: 404}
+
+    # With only an instance that Nova does not know, Nova must show that it reads the signed identity.
+    site.cloud.destroy(known)
+    wait_until(lambda: not site.port_report(known) and doorstep.status()["healthy"], "the host to be healthy", 60)
+    doorstep.configure({"DEFAULT": {"nova_metadata_port": Nova(lab, signed_identities=False).port}})
+    wait_until(lambda: "service_metadata_proxy" in doorstep.command("status").stdout, "the trouble", 60)
+    assert "service_metadata_proxy" in doorstep.command("rehearse").stdout

@@ -126,13 +126,23 @@ def _add_diagnosis(commands: Any) -> None:
 
 
 def _add_cutover(commands: Any) -> None:
+    rehearse = _command(
+        commands,
+        "rehearse",
+        "rehearsal.command.run",
+        "say whether Doorstep would serve each guest here, and change nothing",
+        "It runs beside the stock agent or Doorstep's, and asks Nova once for each instance without fetching its "
+        "data. The exit status is 1 if a port would lose its metadata, or Nova does not answer as it should.",
+        "doorstep rehearse --config-file /etc/neutron/neutron_ovn_metadata_agent.ini",
+    )
+    rehearse.add_argument("--json", action="store_true", help="print one JSON object, for programs")
     takeover = _command(
         commands,
         "takeover",
-        "cutover.commands.takeover",
+        "moves.takeover",
         "move this host's guests from Neutron's OVN metadata agent to Doorstep",
-        "The stock agent serves until Doorstep is ready and Nova has accepted its signature. Then its interfaces "
-        "are detached, all at once, and its proxies and namespaces are removed.",
+        "It rehearses first, and refuses to lose a guest. The stock agent serves until Doorstep is ready. Then its "
+        "interfaces are detached, all at once, and put back if Doorstep does not serve. Last, it is stopped.",
         "doorstep takeover --dry-run",
         "doorstep takeover --start 'systemctl enable --now doorstep-agent' \\",
         "                  --stop 'systemctl disable --now neutron-ovn-metadata-agent'",
@@ -140,11 +150,24 @@ def _add_cutover(commands: Any) -> None:
     takeover.add_argument("--dry-run", action="store_true", help="say what would be done, and change nothing")
     takeover.add_argument("--start", metavar="COMMAND", help="starts Doorstep's agent; needed unless it is running")
     takeover.add_argument("--stop", metavar="COMMAND", help="stops the stock agent for good; needed if it is running")
-    takeover.add_argument("--wait", type=_seconds, default=60, metavar="SECONDS", help="for each step (default: 60)")
+    takeover.add_argument("--allow-loss", action="store_true", help="go on though ports would lose their metadata")
+    rollback = _command(
+        commands,
+        "rollback",
+        "moves.rollback",
+        "hand this host's guests back to Neutron's metadata agent, and remove Doorstep",
+        "Doorstep serves each network until the stock agent has attached to it. Then all is removed, as by `cleanup`.",
+        "doorstep rollback --start 'systemctl enable --now neutron-ovn-metadata-agent' \\",
+        "                  --stop 'systemctl disable --now doorstep-agent'",
+    )
+    rollback.add_argument("--start", metavar="COMMAND", help="starts the stock agent; needed unless it is running")
+    rollback.add_argument("--stop", metavar="COMMAND", help="stops Doorstep's services for good")
+    for move in (takeover, rollback):
+        move.add_argument("--wait", type=_seconds, default=60, metavar="SECONDS", help="for each step (default: 60)")
     _command(
         commands,
         "cleanup",
-        "cutover.commands.cleanup",
+        "moves.cleanup",
         "stop and remove all that Doorstep made on this host",
         "That is its processes, flows, bridge, interfaces, namespace and state, and the ports of `port add`. "
         "Neutron's liveness keys are put back. Disable Doorstep's services first, or they will build it all again. "

@@ -32,6 +32,11 @@ def removals(switch: Switch, interfaces: Iterable[Interface]) -> list[Operation]
     ]
 
 
+def claims(iface_ids: Mapping[str, str | None]) -> list[Operation]:
+    """Have each of these interfaces carry an OVN port, or none."""
+    return [edit_map("Interface", _named(name), "external_ids", {"iface-id": each}) for name, each in iface_ids.items()]
+
+
 def detachment(port_uuid: int) -> Operation:
     """Take one port off br-doorstep."""
     return _mutate("Bridge", _named(BRIDGE), "ports", "delete", as_uuid(port_uuid))

@@ -72,13 +72,13 @@ def connect(settings: Southbound, remotes: Sequence[str], chassis_name: str) -> 
 def visit(settings: Southbound, switch: Switch, timeout: float) -> Iterator[tuple[str, Database]]:
     """Give a command that runs once the chassis name and an open connection."""
     chassis_name, remotes = locate(settings, switch)
-    use_resolver(_resolve)
+    use_resolver(resolve)
     with contextlib.closing(connect(settings, remotes, chassis_name)) as connection:
         connection.block_until(lambda: connection.connected, timeout)
         yield chassis_name, connection
 
 
-def _resolve(name: str) -> str | None:
+def resolve(name: str) -> str | None:
     try:
         return str(socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)[0][4][0])
     except OSError:

@@ -1,0 +1,59 @@
+"""Hands a host's guests back to the stock agent.
+
+That agent starts first. Doorstep gives each network up as the stock agent attaches to it, so guests
+do not wait for its whole start.
+"""
+
+import time
+
+from doorstep.cli.cutover.orders import Orders
+from doorstep.common.config.settings import Settings
+from doorstep.common.contracts.report import Report
+from doorstep.common.errors import HostError, InputError
+from doorstep.common.health import agent_report
+from doorstep.common.model.switch import Switch
+from doorstep.common.ovsdb.local import LocalDatabase
+from doorstep.common.system import stock_agent
+from doorstep.common.system.state import StateDirectory
+
+_STILL_SERVING = "Doorstep still serves what the stock agent does not"
+
+
+def hand_back(settings: Settings, orders: Orders) -> None:
+    """Return once the stock agent serves, and Doorstep can be removed."""
+    local = LocalDatabase(settings.ovsdb)
+    is_ovn = (settings.driver or local.connect().default_driver) == "ovn"
+    if is_ovn and not (orders.start or stock_agent.find()):
+        raise InputError("the stock agent is not running; give --start a command that starts it")
+    if orders.start:
+        orders.run(orders.start, _STILL_SERVING)
+    if is_ovn:
+        _wait_for_stock_agent(local, StateDirectory(settings.state_path), orders.seconds)
+        orders.say("the stock agent has attached to every network")
+    if orders.stop:
+        orders.run(orders.stop, "run `doorstep cleanup` once Doorstep's services are disabled")
+
+
+def _wait_for_stock_agent(local: LocalDatabase, directory: StateDirectory, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while True:
+        waiting = _unattached(agent_report.live(directory) or agent_report.saved(directory), local.connect())
+        if not waiting and stock_agent.find():
+            return
+        if time.monotonic() >= deadline:
+            what = f"has not attached to networks {', '.join(waiting)}" if waiting else "is not running"
+            raise HostError(f"the stock agent {what}; {_STILL_SERVING}, until `doorstep cleanup`")
+        time.sleep(0.2)
+
+
+def _unattached(report: Report, switch: Switch) -> list[str]:
+    """Return the networks on which a running guest still depends on Doorstep."""
+    attached = {each.iface_id for each in switch.interfaces.values() if each.is_open}
+    return sorted(
+        {
+            port.network_id
+            for port in report.planned
+            if port.metadata_port and port.metadata_port.name not in attached and not port.parent_port_id
+            if port.interface is None or port.port_id in attached
+        }
+    )

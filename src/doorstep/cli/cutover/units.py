@@ -1,0 +1,7 @@
+"""Finds those of Doorstep's systemd units that would start at the next boot."""
+
+from pathlib import Path
+
+
+def enabled(folder: Path = Path("/etc/systemd/system")) -> list[str]:
+    return sorted({link.name for link in folder.glob("*.wants/doorstep-*.service")})

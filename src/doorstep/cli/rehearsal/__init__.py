@@ -1,0 +1,1 @@
+"""Works out what Doorstep would do on this host, and changes nothing."""
