@@ -68,7 +68,7 @@ FAULTS = {
     "bridge deleted": lambda site: site.host.vsctl("del-br", "br-doorstep"),
     "links deleted": delete_links,
     "links set down": lower_links,
-    "namespace deleted": lambda site: run("ip", "netns", "delete", site.report()["namespace"]),
+    "namespace deleted": lambda site: run("ip", "netns", "delete", site.doorstep.status()["namespace"]),
 }
 
 

@@ -22,7 +22,10 @@ def additions(switch: Switch, ports: Mapping[str, SwitchPort], datapath_type: st
             operations += _port(f"p{number}", name, wanted)
         elif present.iface_id != wanted.iface_id:
             operations.append(edit_map("Interface", _named(name), "external_ids", {"iface-id": wanted.iface_id}))
-    return operations
+    # If a dead row with the same iface-id were deleted later, ovn-controller would drop the live one's flows.
+    claimed = {each.iface_id for each in ports.values() if each.iface_id}
+    dead = [name for name, each in switch.interfaces.items() if each.ofport == -1 and each.iface_id in claimed]
+    return operations + claims(dict.fromkeys(dead))
 
 
 def removals(switch: Switch, interfaces: Iterable[Interface]) -> list[Operation]:
