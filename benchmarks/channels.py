@@ -7,10 +7,11 @@ import time
 
 from benchmarks import tools
 from benchmarks.scale import populate
-from benchmarks.tools import InstantUpstream, Plugger, Table, ms, seconds_until
+from benchmarks.tools import Plugger, Table, ms, seconds_until
 from lab.backends import Echo
 from lab.deployment import Deployment, channels_toml
 from lab.guest import METADATA
+from lab.instant import InstantUpstream
 from lab.site import Lab
 from lab.system import wait_until
 

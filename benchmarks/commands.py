@@ -5,9 +5,10 @@ import time
 
 from benchmarks import tools
 from benchmarks.scale import populate
-from benchmarks.tools import InstantUpstream, Plugger, Table, ms
+from benchmarks.tools import Plugger, Table, ms
 from lab.agent import COMMAND
 from lab.deployment import Deployment
+from lab.instant import InstantUpstream
 from lab.site import Lab
 
 RUNS = 11

@@ -1,19 +1,22 @@
 """How soon service returns after a fault, and what a greedy guest costs its neighbour."""
 
 import contextlib
+import http.client
+import itertools
 import statistics
 import time
 
 from benchmarks import tools
-from benchmarks.tools import InstantUpstream, Table, ms, seconds_until
+from benchmarks.tools import Table, ms, seconds_until
 from doorstep.common.errors import HostError
 from doorstep.common.system.responder_control import counters
 from lab.deployment import Deployment
 from lab.faults import FAULTS
-from lab.guest import METADATA
+from lab.greed import WAYS, Scene
+from lab.instant import InstantUpstream
 from lab.site import Lab
 from lab.system import has_ended, kill, wait_until
-from lab.traffic import META_DATA, Poller
+from lab.usage import pss_mib
 
 
 def _responder_answers(site):
@@ -79,35 +82,32 @@ def run(_):
     return table
 
 
+def _neighbours_waits(scene, seconds=6):
+    """Return the time that each of the neighbour's errands took, and how many failed."""
+    waits, failed, deadline = [], 0, time.monotonic() + seconds
+    for errand in itertools.cycle(scene.errands()):
+        started = time.monotonic()
+        if started > deadline:
+            break
+        try:
+            errand()
+        except (OSError, http.client.HTTPException):
+            failed += 1
+        waits.append(time.monotonic() - started)
+        time.sleep(0.01)
+    return waits, failed
+
+
 def run_fairness(_):
-    table = Table(("While one guest", "Its neighbour's median", "p99", "Failed"))
+    table = Table(("While one VM", "Its neighbour's median", "p99", "Failed", "Doorstep's memory"))
     with Lab() as lab:
-        site = Deployment(lab, "ovn", InstantUpstream(lab))
-        greedy, neighbour = site.boot(), site.boot()
-
-        def flood(*options):
-            greedy.guest.run("wrk", "-t1", "-d6s", *options, f"http://{METADATA[4]}{META_DATA}")
-
-        def hold(trickle):
-            with contextlib.ExitStack() as stack:
-                held = [stack.enter_context(greedy.guest.connect()) for _ in range(250)]
-                for byte in b"GET /openstack HTTP/1.1\r\nX: 123":
-                    for connection in held if trickle else ():
-                        connection.send(bytes([byte]))
-                    time.sleep(0.2)
-
-        for name, misbehave in {
-            "does nothing": lambda: time.sleep(6),
-            "floods on 200 connections": lambda: flood("-c200"),
-            "floods with new connections, 1,000 at a time": lambda: flood("-c1000", "-H", "Connection: close"),
-            "holds 250 idle connections": lambda: hold(trickle=False),
-            "trickles on 250 connections": lambda: hold(trickle=True),
-        }.items():
-            with Poller(neighbour.guest, neighbour.instance_id, pause=0.015) as poller:
-                misbehave()
-            p99 = statistics.quantiles(poller.latencies, n=100, method="inclusive")[98]
-            table.add(
-                name, ms(statistics.median(poller.latencies)), ms(p99), f"{len(poller.failures)} of {poller.requests}"
-            )
+        scene = Scene(lab, "ovs")
+        for name, (misbehave, _counter) in {"does nothing": (contextlib.nullcontext, None), **WAYS}.items():
+            tools.settle(tools.machine_cpu, 5)
+            with misbehave(scene):
+                waits, failed = _neighbours_waits(scene)
+                memory = pss_mib(scene.site.pids())
+            p99 = statistics.quantiles(waits, n=100, method="inclusive")[98]
+            table.add(name, ms(statistics.median(waits)), ms(p99), f"{failed} of {len(waits)}", f"{memory:.0f} MiB")
             time.sleep(2)
     return table

@@ -6,11 +6,12 @@ import statistics
 import time
 
 from benchmarks import tools
-from benchmarks.tools import Client, InstantUpstream, Plugger, Table, first_answers, interface_of, ms, prepare, say
+from benchmarks.tools import Client, Plugger, Table, first_answers, interface_of, ms, prepare, say
 from doorstep.common.system.responder_control import counters
 from lab.clouds.base import Network, Port
 from lab.clouds.ovs import facts_of
 from lab.deployment import Deployment
+from lab.instant import InstantUpstream
 from lab.site import Lab
 from lab.system import wait_until
 from lab.usage import cpu_seconds, descriptors, pss_mib

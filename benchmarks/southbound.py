@@ -8,11 +8,12 @@ import threading
 import time
 
 from benchmarks.scale import populate, restart_seconds
-from benchmarks.tools import Client, InstantUpstream, Plugger, Table, ms, say
+from benchmarks.tools import Client, Plugger, Table, ms, say
 from doorstep.common.ovsdb.database import as_map
 from doorstep.common.ovsdb.southbound import COLUMNS
 from lab.clouds.base import PROJECT, new_id, new_mac
 from lab.deployment import Deployment
+from lab.instant import InstantUpstream
 from lab.site import Lab
 from lab.usage import cpu_seconds, pss_mib
 

@@ -63,21 +63,6 @@ def machine_cpu():
     return (user + nice + system) / 100
 
 
-class InstantUpstream:
-    """An HAProxy that answers every request itself."""
-
-    def __init__(self, lab):
-        self.address, self.port = lab.address, lab.free_port()
-        config = lab.directory / f"upstream{self.port}.cfg"
-        config.write_text(
-            "global\n nbthread 1\n maxconn 4000\n"
-            f"frontend all\n mode http\n timeout client 60s\n bind {self.address}:{self.port}\n"
-            ' http-request return status 200 content-type application/json lf-string "{\\"uuid\\": '
-            '\\"%[req.hdr(x-instance-id)]\\", \\"meta\\": {}}"\n'
-        )
-        lab.daemon(config.stem, "haproxy", "-f", config).wait_until(lambda: lab.is_listening(self.port), "the upstream")
-
-
 class Client:
     """A standing OVSDB connection, so that a timing holds no start-up of ovs-vsctl."""
 

@@ -3,11 +3,12 @@
 import statistics
 
 from benchmarks import tools
-from benchmarks.tools import InstantUpstream, Table, first_answers, ms, say
+from benchmarks.tools import Table, first_answers, ms, say
 from lab.agent import Doorstep
 from lab.clouds.base import PROJECT, new_id
 from lab.guest import Guest
 from lab.host import Host
+from lab.instant import InstantUpstream
 from lab.openstack.neutron import Neutron
 from lab.openstack.ovs_agent import OvsAgent, plug
 from lab.site import Lab

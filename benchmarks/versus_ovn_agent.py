@@ -5,11 +5,12 @@ import statistics
 from collections import defaultdict
 
 from benchmarks import tools
-from benchmarks.tools import InstantUpstream, Plugger, Table, first_answers, interface_of, ms, prepare, say
+from benchmarks.tools import Plugger, Table, first_answers, interface_of, ms, prepare, say
 from doorstep.common.ovsdb.database import as_map
 from lab.clouds import OvnCloud
 from lab.clouds.base import Network, Port
 from lab.guest import Guest
+from lab.instant import InstantUpstream
 from lab.openstack.nova import Nova
 from lab.openstack.stock_agent import StockAgent
 from lab.site import Lab

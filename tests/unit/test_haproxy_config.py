@@ -49,6 +49,7 @@ def test_the_map_has_each_field_where_the_configuration_reads_it():
         *("direct", INSTANCES[0], "p", signature, "10.0.0.5", "net0", "port0"),
         f"{INSTANCES[0]},p,port0",
         INSTANCES[0],
+        plan.ports["port0"].entry.share,
     ]
     assert MapEntry.decode(value).encode() == value
 
@@ -65,8 +66,8 @@ def test_all_of_a_vms_ports_take_the_responders_route_when_one_has_a_trunk():
 
 def test_a_request_over_a_limit_is_delayed_before_it_is_refused():
     lines = section("frontend metadata", limits=replace(SETTINGS.limits, rates=(Rate(7, 1), Rate(9, 10))))
-    assert {"acl over_limit sc0_gpc0_rate ge 7", "acl over_limit sc1_gpc0_rate ge 9"} <= set(lines)
-    assert place(lines, "lua.delay") < place(lines, "deny status 429") < place(lines, "sc-inc-gpc0(0)")
+    assert {"acl over_limit sc0_gpc0_rate ge 7", "acl over_limit sc0_gpc1_rate ge 9"} <= set(lines)
+    assert place(lines, "lua.delay") < place(lines, "Retry-After 1 if over_limit") < place(lines, "sc-inc-gpc0(0)")
 
 
 def test_only_a_get_is_ever_sent_to_nova_again():

@@ -24,6 +24,7 @@ from doorstep.agent.systemd import Notifier
 from doorstep.common.config.loader import ConfigSource
 from doorstep.common.contracts import paths
 from doorstep.common.contracts.devices import GATEWAY_PORT
+from doorstep.common.contracts.proxy import Resource
 from doorstep.common.contracts.report import Report
 from doorstep.common.contracts.troubles import Code, Trouble
 from doorstep.common.errors import HostError, InputError
@@ -97,6 +98,7 @@ class Agent:
         if address := self._inputs.settings.metrics_listen:
             self._metrics.serve(address)
         watchdog.start(self._directory)
+        self._reconciler.proxy.old_workers.start()
         try:
             while not self._stopping:
                 if not self._turn():
@@ -214,6 +216,11 @@ class Agent:
             reloads=proxy.reloads,
             switch=self._applied[1],
             unserved=self._unserved.overdue,
+            limited=(
+                (Resource.OLD_WORKERS, proxy.old_workers.ended),
+                (Resource.RESOLVER_THREADS, self._inputs.names.waits),
+            ),
+            old_workers=proxy.old_workers.count,
         )
         summary = troubles[0].message if troubles else f"ports served: {self._outcome.served}"
         self._notifier.update(self._outcome.is_complete, summary)

@@ -14,6 +14,7 @@ from prometheus_client.registry import Collector
 
 from doorstep import __version__
 from doorstep.agent import report
+from doorstep.agent.plan.haproxy.limits import COUNTED
 from doorstep.agent.reconciler import Outcome
 from doorstep.common.contracts.report import ChannelReport, Status
 from doorstep.common.errors import HostError
@@ -91,6 +92,7 @@ class Metrics(Collector):
         yield from _dropped(progress.settings.ovs_rundir)
         yield from _backends(seen.status)
         yield from _responder(seen)
+        yield from _limits(seen, progress)
 
 
 def _health(status: Status) -> Iterator[Metric]:
@@ -127,7 +129,7 @@ def _traffic(seen: Examination) -> Iterator[Metric]:
     yield _gauge("queued_requests", "Requests waiting for a backend.", labels, [(*n, r["qcur"]) for n, r in backs])
     with contextlib.suppress(HostError):
         throttled = [(action, seen.master.counter(action)) for action in ("delayed", "refused")]
-        yield _counter("throttled_requests", "Metadata requests over a port's limit.", ["action"], throttled)
+        yield _counter("throttled_requests", "Metadata requests over a VM's limit.", ["action"], throttled)
 
 
 def _dropped(rundir: Path) -> Iterator[Metric]:
@@ -159,7 +161,15 @@ def _responder(seen: Examination) -> Iterator[Metric]:
     ]
     yield _counter("udp_datagrams", "UDP datagrams, by what became of them.", [*labels, "fate"], fates)
     evicted = [(*name, each.evicted) for name, each in relays]
-    yield _counter("udp_evictions", "UDP flows ended to keep a port within its limit.", labels, evicted)
+    yield _counter("udp_evictions", "UDP flows ended to keep a VM within its limit.", labels, evicted)
+
+
+def _limits(seen: Examination, progress: report.Progress) -> Iterator[Metric]:
+    counts = dict(progress.limited) | (seen.counters.limited if seen.counters else {})
+    with contextlib.suppress(HostError):
+        counts |= {resource: seen.master.counter(resource) for resource in COUNTED}
+    yield _counter("limited", "Times that a shared resource was at a limit.", ["resource"], counts.items())
+    yield _gauge("old_workers", "HAProxy workers that live on after a reload.", [], [[progress.old_workers]])
 
 
 def _labels(channel: ChannelReport) -> tuple[str, str]:

@@ -47,6 +47,9 @@ class Progress(Struct, frozen=True):
     # The plan was made for this switch.
     switch: Switch | None = None
     unserved: tuple[Skipped, ...] = ()
+    # Each resource that the agent hands out was at its limit this often.
+    limited: tuple[tuple[str, int], ...] = ()
+    old_workers: int = 0
 
 
 def describe(progress: Progress) -> Report:

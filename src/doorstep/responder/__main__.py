@@ -10,7 +10,6 @@ import resource
 import signal
 import socket
 import sys
-import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -26,6 +25,8 @@ from doorstep.common.contracts import paths
 from doorstep.common.contracts.table import Counters, ResponderSettings, Update
 from doorstep.common.system import netns, ownership
 from doorstep.common.system.state import StateDirectory
+from doorstep.responder.access_log import AccessLog
+from doorstep.responder.allowances import LIMITED
 from doorstep.responder.answers import LOG, complain
 from doorstep.responder.metadata import Metadata
 from doorstep.responder.nova import NovaClient
@@ -100,14 +101,6 @@ def _give_up_root(uid: int, gid: int) -> None:
     os.setuid(uid)
 
 
-def _copy_log(source: socket.socket, target: int) -> None:
-    try:
-        line = source.recv(4096).rstrip(b"\n")
-        os.write(target, time.strftime("%Y-%m-%dT%H:%M:%SZ ", time.gmtime()).encode() + line + b"\n")
-    except OSError as error:
-        complain(f"the access log lost a line: {error.strerror}")
-
-
 async def _serve(known: LiveTable, opened: _Opened) -> None:
     loop = asyncio.get_running_loop()
     stopping = asyncio.Event()
@@ -127,7 +120,8 @@ async def _serve(known: LiveTable, opened: _Opened) -> None:
                     stopping.set()
                     return
                 writer.write(
-                    msgspec.json.encode(Counters(__version__, len(routes.long_polls), relay.counters())) + b"\n"
+                    msgspec.json.encode(Counters(__version__, len(routes.long_polls), relay.counters(), LIMITED))
+                    + b"\n"
                 )
 
     # uvloop closes a Unix server that nothing refers to, at the next garbage collection.
@@ -140,7 +134,7 @@ async def _serve(known: LiveTable, opened: _Opened) -> None:
         await asyncio.start_unix_server(take_updates, sock=opened.control, limit=_MOST_UPDATE_BYTES, **_KEEP_SOCKET)
     )
     if opened.log_file is not None:
-        loop.add_reader(opened.log.fileno(), _copy_log, opened.log, opened.log_file)
+        loop.add_reader(opened.log.fileno(), AccessLog(known, opened.log, opened.log_file).copy)
     await stopping.wait()
     # HAProxy repeats the requests in flight. Waiting for them would only keep the next responder out.
     os._exit(0)

@@ -1,7 +1,12 @@
-"""Token buckets, for what a VM or the host may use in a second."""
+"""Token buckets for what a VM or the host may use in a second, and counts of the limits that were reached."""
 
 import time
 
+from doorstep.common.contracts.proxy import Resource
+
+LIMITED: dict[str, int] = dict.fromkeys(
+    (Resource.NOVA_RETRIES, Resource.LONG_POLLS, Resource.RESPONDER, Resource.ACCESS_LOG), 0
+)
 _FORGET_SECONDS = 60.0
 
 

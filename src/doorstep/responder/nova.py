@@ -29,7 +29,7 @@ class Document:
 
 class NovaClient:
     def __init__(self) -> None:
-        self.budget = Budget()
+        self._budget = Budget()
         self._session = aiohttp.ClientSession(
             # The responder's working directory is HAProxy's root.
             connector=aiohttp.UnixConnector(paths.NOVA_SOCKET, force_close=True, limit=0),
@@ -60,7 +60,9 @@ class NovaClient:
             path = request.rel_url.raw_path
         url = URL.build(scheme="http", host="nova", path=path, query_string=query, encoded=True)
         body = await request.read() if method == request.method else b""
-        backoff = Backoff(self.budget, request.headers.get("X-Instance-ID", ""))
+        # A tenant can name any instance, but not in another's project.
+        vm = " ".join(request.headers.get(name, "") for name in ("X-Tenant-ID", "X-Instance-ID"))
+        backoff = Backoff(self._budget, vm)
         if has_failed and not await backoff.wait(reached_nova=False):
             return None
         first_turn = int(request.headers.get(TURN_HEADER) or random.getrandbits(16))

@@ -4,8 +4,8 @@ import asyncio
 import random
 import time
 
-from doorstep.common.contracts.proxy import HOLD_SECONDS
-from doorstep.responder.allowances import Allowances
+from doorstep.common.contracts.proxy import HOLD_SECONDS, Resource
+from doorstep.responder.allowances import LIMITED, Allowances
 
 # The retries are due at these parts of the hold. The first is soon, since a stale connection fails once.
 _DUE = (0.01, 0.06, 0.18, 0.45, 1.0)
@@ -19,12 +19,10 @@ class Budget:
 
     def __init__(self) -> None:
         self._host, self._vms = Allowances(*HOST_BUDGET), Allowances(*VM_BUDGET)
-        self.sent = self.withheld = 0
 
     def allows(self, vm: str) -> bool:
         allowed = self._host.has_left() and self._vms.has_left(vm)
-        self.sent += allowed
-        self.withheld += not allowed
+        LIMITED[Resource.NOVA_RETRIES] += not allowed
         return allowed
 
     def charge(self, vm: str) -> None:

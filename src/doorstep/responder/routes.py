@@ -1,5 +1,6 @@
 """Takes every request that HAProxy sends the responder, and serves /doorstep/v1/."""
 
+import contextlib
 import hashlib
 import json
 import re
@@ -17,6 +18,7 @@ from doorstep.responder.answers import gave_up, plain
 from doorstep.responder.long_polls import LongPolls
 from doorstep.responder.metadata import Metadata
 from doorstep.responder.table import CHANNELS, LiveTable
+from doorstep.responder.turns import Turns
 
 DEFAULT_WAIT_SECONDS = 60
 _PREFIX = "/doorstep/v1"
@@ -30,6 +32,7 @@ class Routes:
         self._table, self._metadata = known, metadata
         self._tool = single_file().encode()
         self.long_polls = LongPolls(known)
+        self._turns = Turns()
         # These are kept by VM, since a trunk's document can be a megabyte, and many may be waiting for it.
         self._rendered: dict[str, tuple[TrunksDocument, _Tagged]] = {}
         known.observers.append(self._forget_old_documents)
@@ -42,7 +45,7 @@ class Routes:
         if guest is None:
             return gave_up()
         if not request.rel_url.raw_path.startswith("/doorstep/"):
-            return await self._metadata.answer(request, guest)
+            return await self._answer_for_nova(request, key, guest)
         if request.method not in ("GET", "HEAD"):
             return plain(405, "Only GET is allowed here.", Allow="GET, HEAD")
         path = request.path.rstrip("/")
@@ -55,6 +58,19 @@ class Routes:
         if path == _PREFIX:
             return plain(200, "channels\nguest\ntrunks")
         return plain(404, f"No such path. See {_PREFIX}/.")
+
+    async def _answer_for_nova(self, request: web.BaseRequest, key: str, guest: GuestEntry) -> web.Response:
+        document = self._table.trunks.get(guest.vm or "")
+        subports = sum(len(each.trunk_details.sub_ports) for each in document.trunks) if document else 0
+        if not subports or "_data.json" not in request.path:
+            return await self._metadata.answer(request, guest)
+        async with self._turns.take(self._table.share_of(key), subports):
+            response = await self._metadata.answer(request, guest)
+            # The turn lasts until the answer has been read, since it takes memory until then.
+            with contextlib.suppress(ConnectionError):
+                await response.prepare(request)
+                await response.write_eof()
+        return response
 
     async def _watch(
         self, request: web.BaseRequest, key: str, render: Callable[[GuestEntry], _Tagged], topics: list[str]
@@ -75,9 +91,10 @@ class Routes:
             known = query.get("last_etag", document[1]).strip().removeprefix("W/").strip('"')
             deadline = time.monotonic() + min(float(seconds or DEFAULT_WAIT_SECONDS), MAX_WAIT_SECONDS)
             if known == document[1]:
-                async with self.long_polls.take(key) as place:
+                share = self._table.share_of(key)
+                async with self.long_polls.take(share) as place:
                     while (document := current()) and document[1] == known and time.monotonic() < deadline:
-                        if not self.long_polls.holds(key, place):
+                        if not self.long_polls.holds(share, place):
                             return plain(429, "A newer waiting request took this one's place.", Retry_After="1")
                         await self._table.change_in([key, place, *topics], deadline - time.monotonic())
         if document is None:

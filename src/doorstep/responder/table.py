@@ -26,6 +26,8 @@ class LiveTable:
         self.grants: dict[str, str] = {}
         # Each slot maps to the key of its guest, and the guest's address.
         self.slots: dict[int, tuple[str, str]] = {}
+        # Each port maps to the key of its VM's share.
+        self.shares: dict[str, str] = {}
         self.observers: list[Callable[[], None]] = []
         self._waiting: dict[str, set[asyncio.Future[None]]] = defaultdict(set)
         self.apply(first)
@@ -47,9 +49,11 @@ class LiveTable:
             self.settings = msgspec.convert(msgspec.structs.asdict(self.settings) | update.settings, ResponderSettings)
         former = _edit(self.guests, update.guests, update.reset)
         for old in filter(None, former.values()):
+            self.shares.pop(old.port_id, None)
             for slot, _ in old.slots:
                 self.slots.pop(slot, None)
         for key in former.keys() & self.guests.keys():
+            self.shares[self.guests[key].port_id] = self.share_of(key)
             self.slots |= {slot: (key, address) for slot, address in self.guests[key].slots}
         topics = {*former, *_edit(self.trunks, update.trunks, update.reset)}
         if _edit(self.channels, update.channels, update.reset) | _edit(self.grants, update.grants, update.reset):
@@ -58,6 +62,10 @@ class LiveTable:
             self.wake(topic)
         for observer in self.observers if topics else ():
             observer()
+
+    def share_of(self, key: str) -> str:
+        """A table that the first release wrote has no shares, and there each port has its own."""
+        return self.guests[key].share or key
 
     def wake(self, topic: str) -> None:
         for future in self._waiting.get(topic, ()):

@@ -1,13 +1,14 @@
-"""What a new HAProxy worker is told of the one that it replaces."""
+"""What a new HAProxy worker is told of the old ones."""
 
 import contextlib
 from collections.abc import Iterator
 
-from doorstep.agent.plan.haproxy.config import NO_SERVER_STATES, ProxyConfig
+from doorstep.agent.host.old_workers import OldWorkers
+from doorstep.agent.plan.haproxy.config import NO_HANDOVER, ProxyConfig
 from doorstep.common.contracts import paths
 from doorstep.common.errors import HostError
 from doorstep.common.model.channels import Endpoint
-from doorstep.common.system.haproxy_master import Master
+from doorstep.common.system.haproxy_master import Master, map_lines
 from doorstep.common.system.state import StateDirectory
 
 # These are places in a line of `show servers state`.
@@ -18,17 +19,21 @@ _FIELDS = 20
 
 
 @contextlib.contextmanager
-def handing_over(master: Master, directory: StateDirectory, config: ProxyConfig) -> Iterator[None]:
+def handing_over(
+    master: Master, old_workers: OldWorkers, directory: StateDirectory, config: ProxyConfig
+) -> Iterator[None]:
     """Reload within this. What cannot be read or written is left out, since the reload matters more."""
     with contextlib.suppress(HostError):
         down = "".join(_down_servers(master.ask("@1 show servers state"), config))
-        directory.write(paths.SERVER_STATES, NO_SERVER_STATES + down.encode())
+        directory.write(paths.SERVER_STATES, NO_HANDOVER[paths.SERVER_STATES] + down.encode())
+        directory.write(paths.HELD_MAP, "".join(map_lines(old_workers.held_after_reload())).encode())
     try:
         yield
     finally:
         # A later start must not take these for news.
         with contextlib.suppress(HostError):
-            directory.write(paths.SERVER_STATES, NO_SERVER_STATES)
+            for name, blank in NO_HANDOVER.items():
+                directory.write(name, blank)
 
 
 def _down_servers(listing: str, config: ProxyConfig) -> Iterator[str]:

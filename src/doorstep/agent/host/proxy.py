@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from doorstep.agent.host.handover import handing_over
+from doorstep.agent.host.old_workers import OldWorkers
 from doorstep.agent.plan.haproxy.config import ProxyConfig
 from doorstep.common.contracts import paths
 from doorstep.common.errors import HostError
@@ -41,6 +42,7 @@ class Proxy:
     def __init__(self, directory: StateDirectory, manage: bool) -> None:
         self.daemon = Daemon(HAPROXY, directory)
         self.master = Master(directory)
+        self.old_workers = OldWorkers(directory)
         self.reloads = 0
         self._directory, self._manage = directory, manage
         self._maps: dict[str, Mapping[str, str]] = {name: {} for name in _MAPS}
@@ -112,7 +114,7 @@ class Proxy:
         try:
             self._write_config(config)
             if running:
-                with handing_over(self.master, self._directory, config):
+                with handing_over(self.master, self.old_workers, self._directory, config):
                     self._reload()
         except HostError as error:
             pause = min(2 * refused.pause, _LONGEST_PAUSE_SECONDS) if refused else 1.0

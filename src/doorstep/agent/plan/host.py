@@ -121,6 +121,7 @@ def _plan_services(
         trunk_links=settings.trunk_links,
         long_polls=settings.limits.long_polls,
         udp_flows=settings.limits.udp_flows,
+        access_log_lines=settings.limits.access_log_lines,
     )
     channels = {each.name: listeners.channel_entry(each) for each in services.listeners}
     return proxy_config(services, environment), responder_settings, channels

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from doorstep.agent.cache import PortCache
-from doorstep.agent.plan import entries, steering, wiring
+from doorstep.agent.plan import entries, shares, steering, wiring
 from doorstep.agent.plan.flows import Flow, link_of, port_flows
 from doorstep.agent.plan.indirect_flows import indirect_flows
 from doorstep.agent.plan.nics import Claim, Nic, claim_of, plan_nics
@@ -60,7 +60,10 @@ def plan_ports(
 ) -> PlannedPorts:
     ports, skipped = _admit(snapshot.ports, settings.subports_inherit)
     bridge, secret = switch.integration_bridge, settings.nova.secret
-    needs = [cache.get(port.port_id, _needs, port, bridge) for port in ports]
+    needs = [cache.get(port.port_id, _needs, port, bridge) for port in shares.with_shares(ports, snapshot.ports, cache)]
+    if refused := shares.over_their_share([(each.port, each.owners.values()) for each in needs], pool.assigned):
+        skipped |= {port.port_id: port.skipped(shares.OVER_SHARE) for port in ports if port.port_id in refused}
+        needs = [each for each in needs if each.port.port_id not in refused]
     # Two addresses with one hash would share a slot, so neither gets it.
     wanted = Counter(chain.from_iterable([each.owners.values() for each in needs]))
     pool = pool.given_to({owner for owner, count in wanted.items() if count == 1})

@@ -50,7 +50,8 @@ class Inputs:
         self._chosen_from: tuple[object, ...] = ()
         self._channels: list[tuple[Channel, bool]] = []
         self._clashes: list[Trouble] = []
-        self._wanted_names: list[str] = []
+        self._nova_names: list[str] = []
+        self._channel_names: list[list[str]] = []
         self._secret_paths = credentials.nova_paths(settings.nova)
         self._addresses: Addresses = {}
         self._certificates = NovaCertificates(directory, wake)
@@ -82,7 +83,7 @@ class Inputs:
             self._chosen_from = chosen_from
             self._choose_channels()
         changed |= self._secrets_watch.has_changed(self._secret_paths)
-        addresses = self.names.resolve([*self._wanted_names, *self.extra_names])
+        addresses = self.names.resolve([*self._nova_names, *self.extra_names], self._channel_names)
         verdicts = (
             {} if self.settings.metadata_dir else self._certificates.follow(self.settings.nova, self._nova_credentials)
         )
@@ -130,11 +131,10 @@ class Inputs:
         ]
         self._channels.sort(key=lambda pair: pair[0].socket)
         self._clashes = clashes
-        endpoints = [
-            *self._nova_endpoints(),
-            *(each for channel, _ in self._channels for each in channel.backends),
+        self._nova_names = [each.host for each in self._nova_endpoints() if each.is_name]
+        self._channel_names = [
+            [each.host for each in channel.backends if each.is_name] for channel, _ in self._channels
         ]
-        self._wanted_names = [endpoint.host for endpoint in endpoints if endpoint.is_name]
         self._secret_paths = credentials.nova_paths(settings.nova)
         for channel, _ in self._channels:
             self._secret_paths += credentials.channel_paths(channel, settings.secrets_dir)
@@ -150,7 +150,7 @@ class Inputs:
             self._nova_credentials = credentials.for_nova(self.settings.nova)
         except InputError as error:
             troubles.append(Trouble(Code.CREDENTIALS_REFUSED, f"{error} (the last good ones stay in force)"))
-        unresolved = sorted(set(self._wanted_names) - self._addresses.keys())
+        unresolved = sorted(set(self._nova_names).union(*self._channel_names) - self._addresses.keys())
         troubles += [Trouble(Code.NAME_UNRESOLVED, f"{name} does not resolve", name) for name in unresolved]
         listeners = self._listeners(troubles)
         nova_servers = _servers_of(self._nova_endpoints(), self._addresses)

@@ -262,6 +262,8 @@ def _limits(read: _Reader) -> Limits:
         connections=_number(read, "doorstep", "connections_per_port"),
         long_polls=_number(read, "doorstep", "long_polls_per_port"),
         channel_connections=_number(read, "doorstep", "channel_connections_per_port"),
+        channel_connections_per_second=_number(read, "doorstep", "channel_connections_per_second"),
+        access_log_lines=_number(read, "doorstep", "access_log_lines_per_second"),
         udp_flows=_number(read, "doorstep", "udp_flows_per_port"),
         host_connections=_number(read, "doorstep", "max_connections"),
     )

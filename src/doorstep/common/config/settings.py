@@ -48,7 +48,9 @@ class Limits:
     connections: int
     long_polls: int
     channel_connections: int
+    channel_connections_per_second: int
     udp_flows: int
+    access_log_lines: int
     host_connections: int
 
 

@@ -20,6 +20,8 @@ class Identity(Struct, frozen=True, kw_only=True):
     network_id: str
     # The hypervisor, and not just the tenant's device_id, says that the port is this instance's.
     vouched: bool = False
+    # Limits count the ports of one VM together, under this key. The planner sets it.
+    share: str = ""
 
     @property
     def confirmed_instance_id(self) -> str:
@@ -60,6 +62,7 @@ class Field(IntEnum):
     PORT_ID = 8
     PROXY_IDENTITY = 9
     CONFIRMED_INSTANCE_ID = 10
+    SHARE = 11
 
 
 _FIELD_NAMES = [field.name.lower() for field in Field]

@@ -1,5 +1,7 @@
 """What HAProxy, the responder and the commands agree on about a request."""
 
+from enum import StrEnum
+
 # HAProxy sets these on requests to the responder.
 GUEST_HEADER = "X-Doorstep-Guest"
 RETRY_HEADER = "X-Doorstep-Retry"
@@ -13,3 +15,17 @@ AWAY = (502, 503, 504, GAVE_UP)
 # cloud-init waits 10 s, of which HAProxy may have spent 2 on a connection attempt.
 HOLD_SECONDS = 7.0
 MAX_WAIT_SECONDS = 300
+
+
+class Resource(StrEnum):
+    """A metric counts how often each of these was at its limit."""
+
+    NOVA_PLACES = "nova_places"
+    NOVA_RETRIES = "nova_retries"
+    CHANNEL_CONNECTIONS = "channel_connections"
+    BACKEND_PORTS = "backend_ports"
+    LONG_POLLS = "long_polls"
+    RESPONDER = "responder"
+    ACCESS_LOG = "access_log"
+    OLD_WORKERS = "old_workers"
+    RESOLVER_THREADS = "resolver_threads"

@@ -25,6 +25,7 @@ class ResponderSettings(Struct, frozen=True):
     trunk_links: bool
     long_polls: int
     udp_flows: int
+    access_log_lines: int = 0
 
 
 class GuestEntry(Identity, frozen=True, kw_only=True):
@@ -133,3 +134,5 @@ class Counters(Struct, frozen=True):
     waiting: int
     # These are by listener.
     udp: dict[str, UdpCounters]
+    # Each resource was at its limit this often.
+    limited: dict[str, int] = field(default_factory=dict)

@@ -2,14 +2,15 @@
 
 UDP has no handshake, so there are three signs. An ICMP refusal is certain. So is a failed TCP check,
 where the channel has `health_check_port`. Silence counts only on a channel that has had replies,
-since for many services silence is normal. A backend that is out is still used if all are.
+and only for the VM that met it, since a server rightly ignores some datagrams. A backend that is out
+is still used if all are.
 """
 
 import asyncio
 import itertools
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 REST_SECONDS = 10.0
 SILENCE_SECONDS = 2.0
@@ -21,15 +22,27 @@ class Backend:
     address: tuple[str, int]
     resting_until: float = 0.0
     passes_check: bool = True
-    # When the oldest datagram since the last reply was sent, or 0.
-    unanswered_since: float = 0.0
+    # By share, this is when the oldest datagram since the backend's last reply to anyone was sent.
+    unanswered_since: dict[str, float] = field(default_factory=dict)
+    # By share, the backend is avoided until this time.
+    silent_until: dict[str, float] = field(default_factory=dict)
 
     @property
     def is_up(self) -> bool:
-        return self.passes_check and time.monotonic() >= self.resting_until
+        """One VM's word is not enough."""
+        return self.serves("") and len(self.silent_until) < 2
+
+    def serves(self, share: str) -> bool:
+        return self.passes_check and time.monotonic() >= self.resting_until and share not in self.silent_until
 
     def rest(self) -> None:
-        self.resting_until, self.unanswered_since = time.monotonic() + REST_SECONDS, 0.0
+        self.resting_until = time.monotonic() + REST_SECONDS
+        self.unanswered_since.clear()
+
+    def has_replied(self) -> None:
+        self.resting_until = 0.0
+        self.unanswered_since.clear()
+        self.silent_until.clear()
 
 
 class Pool:
@@ -48,17 +61,24 @@ class Pool:
             self._check_port = check_port
             self._checker = asyncio.create_task(self._check_forever(check_port)) if check_port else None
 
-    def pick(self) -> Backend | None:
-        candidates = [backend for backend in self.backends if backend.is_up] or self.backends
+    def pick(self, share: str) -> Backend | None:
+        serving = [backend for backend in self.backends if backend.serves(share)]
+        candidates = [backend for backend in serving if backend.is_up] or serving or self.backends
         return candidates[next(self._turns) % len(candidates)] if candidates else None
 
-    def should_leave(self, backend: Backend) -> bool:
-        return backend not in self.backends or (not backend.is_up and any(each.is_up for each in self.backends))
+    def should_leave(self, backend: Backend, share: str) -> bool:
+        if backend not in self.backends:
+            return True
+        return not backend.serves(share) and any(each.serves(share) for each in self.backends)
 
-    def rest_the_silent(self, now: float) -> None:
-        for backend in self.backends if self.has_replies else ():
-            if backend.unanswered_since and now - backend.unanswered_since > SILENCE_SECONDS:
-                backend.rest()
+    def note_silence(self, now: float) -> None:
+        for backend in self.backends:
+            backend.silent_until = {share: until for share, until in backend.silent_until.items() if until > now}
+            for share, since in list(backend.unanswered_since.items()):
+                if now - since > SILENCE_SECONDS:
+                    del backend.unanswered_since[share]
+                    if self.has_replies:
+                        backend.silent_until[share] = now + REST_SECONDS
 
     def close(self) -> None:
         if self._checker:

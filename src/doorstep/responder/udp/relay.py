@@ -30,6 +30,7 @@ _SWEEP_SECONDS = 0.5
 class _Flow:
     channel: "_Channel"
     guest_key: str
+    share: str
     slot: int
     peer: Any
     # The channel's socket that the guest reached.
@@ -56,7 +57,7 @@ class Relay:
         self._table, self._gateway_socket = known, gateway_socket
         self._loop = asyncio.get_running_loop()
         self._channels: dict[str, _Channel] = {}
-        self._by_guest: dict[str, set[_Flow]] = defaultdict(set)
+        self._by_share: dict[str, set[_Flow]] = defaultdict(set)
         # The other half of the descriptors is for HTTP.
         self._room = min(_MOST_FLOWS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
         self._sweeper: asyncio.TimerHandle | None = None
@@ -123,8 +124,7 @@ class Relay:
                 channel.counts["refused"] += 1
                 continue
             flow.used_at, flow.unanswered = now, data
-            backend = flow.backend
-            backend.unanswered_since = backend.unanswered_since or now
+            flow.backend.unanswered_since.setdefault(flow.share, now)
             try:
                 flow.back.send(flow.header + data)
                 sent += 1
@@ -145,7 +145,7 @@ class Relay:
                 flow.front.sendto(data, flow.peer)
         if received:
             flow.used_at, flow.unanswered = time.monotonic(), None
-            flow.backend.unanswered_since = flow.backend.resting_until = 0.0
+            flow.backend.has_replied()
             channel.pool.has_replies = True
             channel.counts["to_guests"] += received
 
@@ -157,20 +157,23 @@ class Relay:
 
     def _move(self, flow: _Flow) -> None:
         pool = flow.channel.pool
-        if not pool.should_leave(flow.backend):
+        if not pool.should_leave(flow.backend, flow.share):
             return
         self._close(flow)
         if (moved := self._open(flow.channel, flow.front, flow.peer)) and flow.unanswered is not None:
             moved.unanswered = flow.unanswered
-            moved.backend.unanswered_since = moved.backend.unanswered_since or time.monotonic()
+            moved.backend.unanswered_since.setdefault(moved.share, time.monotonic())
             with contextlib.suppress(OSError):
                 moved.back.send(moved.header + flow.unanswered)
 
     def _open(self, channel: _Channel, front: socket.socket, peer: Any) -> _Flow | None:
         slot = slot_of(peer[0]) or 0
         key = self._owner(channel, slot)
-        backend = channel.pool.pick() if key else None
-        if key is None or backend is None or not self._make_room(key):
+        if key is None:
+            return None
+        share = self._table.share_of(key)
+        backend = channel.pool.pick(share)
+        if backend is None or not self._make_room(share):
             return None
         try:
             back = _connected(backend.address)
@@ -178,17 +181,19 @@ class Relay:
             backend.rest()
             return None
         header = self._header(channel, slot, peer) if channel.entry.proxy_protocol else b""
-        flow = channel.flows[peer] = _Flow(channel, key, slot, peer, front, header, backend, back, time.monotonic())
-        self._by_guest[key].add(flow)
+        flow = channel.flows[peer] = _Flow(
+            channel, key, share, slot, peer, front, header, backend, back, time.monotonic()
+        )
+        self._by_share[share].add(flow)
         self._room -= 1
         self._loop.add_reader(back.fileno(), self._from_backend, flow)
         return flow
 
-    def _make_room(self, key: str) -> bool:
-        """A resolver uses a new port for each query, so at the limit the port's idlest flow gives way."""
-        own = self._by_guest.get(key, ())
+    def _make_room(self, share: str) -> bool:
+        """A resolver uses a new port for each query, so at the limit the VM's idlest flow gives way."""
+        own = self._by_share.get(share, ())
         if len(own) >= self._table.settings.udp_flows or self._room <= 0:
-            crowded = own if self._room > 0 else max(self._by_guest.values(), key=len, default=())
+            crowded = own if self._room > 0 else max(self._by_share.values(), key=len, default=())
             if not crowded:
                 return False
             idlest = min(crowded, key=lambda flow: flow.used_at)
@@ -210,16 +215,15 @@ class Relay:
                 self._listen(channel)
             except OSError as error:
                 complain(f"channel {channel.entry.name!r} cannot listen: {error.strerror}")
-            channel.pool.rest_the_silent(now)
-            leaving = {
-                each for each in {flow.backend for flow in channel.flows.values()} if channel.pool.should_leave(each)
-            }
+            channel.pool.note_silence(now)
+            pairs = {(flow.backend, flow.share) for flow in channel.flows.values()}
+            leaving = {pair for pair in pairs if channel.pool.should_leave(*pair)}
             for flow in list(channel.flows.values()):
                 if channel.flows.get(flow.peer) is not flow:
                     continue
                 if now - flow.used_at > channel.entry.idle_timeout:
                     self._close(flow)
-                elif flow.backend in leaving:
+                elif (flow.backend, flow.share) in leaving:
                     # The guest has had time to send it again itself.
                     flow.unanswered = None
                     self._move(flow)
@@ -230,9 +234,9 @@ class Relay:
         flow.back.close()
         del flow.channel.flows[flow.peer]
         self._room += 1
-        self._by_guest[flow.guest_key].discard(flow)
-        if not self._by_guest[flow.guest_key]:
-            del self._by_guest[flow.guest_key]
+        self._by_share[flow.share].discard(flow)
+        if not self._by_share[flow.share]:
+            del self._by_share[flow.share]
 
     def _close_channel(self, channel: _Channel) -> None:
         for flow in list(channel.flows.values()):

@@ -3,7 +3,7 @@
 import base64
 from collections.abc import Iterator
 
-from doorstep.agent.plan.haproxy import syntax, tls
+from doorstep.agent.plan.haproxy import limits, syntax, tls
 from doorstep.agent.plan.haproxy.syntax import Environment, field, section
 from doorstep.agent.snapshot import Listener
 from doorstep.common.config.settings import Settings
@@ -24,11 +24,6 @@ _NEVER_FROM_GUESTS = (
     *("x-instance-id.*", "x-tenant-id", "x-metadata-provider.*", "x-doorstep-.*"),
     *("x-forwarded-.*", "forwarded", "x-real-ip", "connection"),
 )
-
-
-def shared_tables() -> list[str]:
-    table = "stick-table type string len 12 size 128k expire 10s store conn_cur"
-    return [section("backend channel_connections", [table])]
 
 
 def added_header_bytes(listener: Listener) -> int:
@@ -73,13 +68,7 @@ def _admission(listener: Listener, settings: Settings, host_limit: int) -> Itera
     yield f"acl open str({grant_to_all(listener.name)}),{granted}"
     yield f"acl open str({listener.name}),concat(/,sess.network),concat(/,sess.project),{granted}"
     yield "tcp-request session reject unless { var(sess.guest) -m found } open"
-    # All channels together may use half of the host's connections, and one channel a quarter.
-    yield f"maxconn {host_limit // 4}"
-    yield "tcp-request session track-sc0 str(all) table channel_connections"
-    yield f"tcp-request session reject if {{ sc0_conn_cur gt {host_limit // 2} }}"
-    if limit := settings.limits.channel_connections:
-        yield f"tcp-request session track-sc1 {field(Field.KEY, 'sess')} table channel_connections"
-        yield f"tcp-request session reject if {{ sc1_conn_cur gt {limit} }}"
+    yield from limits.on_channel_connection(settings.limits, host_limit)
     if listener.channel.proxy_protocol:
         yield "tcp-request content set-src var(sess.address)"
         yield f"unique-id-format %[{field(Field.PROXY_IDENTITY, 'sess')}]"

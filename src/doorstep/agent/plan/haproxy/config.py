@@ -4,11 +4,11 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from doorstep.agent.plan.haproxy import limits
 from doorstep.agent.plan.haproxy.channel_sections import (
     added_header_bytes,
     channel_section,
     channel_servers,
-    shared_tables,
 )
 from doorstep.agent.plan.haproxy.metadata import MAX_REQUEST_BYTES, metadata_sections
 from doorstep.agent.plan.haproxy.nova import nova_servers
@@ -23,8 +23,8 @@ _SPARE_DESCRIPTORS = 64
 # For HAProxy's own book-keeping in a buffer, and again for the identity that it adds.
 _SPARE_BYTES = 2048
 _MOST_ADDED_BYTES = 16384
-# A file of server states begins with the version of its format.
-NO_SERVER_STATES = b"1\n"
+# These files tell a new worker of the old ones, and are blank between reloads. The 1 is a format's version.
+NO_HANDOVER = {paths.SERVER_STATES: b"1\n", paths.HELD_MAP: b""}
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,8 +70,7 @@ def proxy_config(services: Services, environment: Environment) -> ProxyConfig:
                 f"lua-load {paths.HAPROXY_SCRIPT}",
                 "spread-checks 20",
                 f"server-state-file {paths.SERVER_STATES}",
-                "set-var proc.delayed int(0)",
-                "set-var proc.refused int(0)",
+                *limits.variables(),
             ],
         ),
         section(
@@ -95,13 +94,15 @@ def proxy_config(services: Services, environment: Environment) -> ProxyConfig:
             ],
         ),
         *metadata_sections(services, environment),
-        *shared_tables(),
-        # Loads the map even with no channel, so that every worker takes the same edits.
-        section("backend grants", [f"acl unused str(-),map({paths.GRANTS_MAP}) -m found"]),
+        *limits.tables(settings.limits),
+        # This loads the maps even with no channel, so that every worker takes the same edits.
+        section(
+            "backend grants", [f"acl unused str(-),map({name}) -m found" for name in (paths.GRANTS_MAP, paths.HELD_MAP)]
+        ),
         *(channel_section(listener, settings, environment, host_limit) for listener in proxied),
     ]
     fingerprint = hashlib.sha256("".join(sections).encode() + SCRIPT).hexdigest()[:16]
     sections.append(section("global", [f"description {fingerprint}"]))
-    files = {paths.HAPROXY_SCRIPT: SCRIPT, paths.SERVER_STATES: NO_SERVER_STATES, **certificate_files(services)}
+    files = {paths.HAPROXY_SCRIPT: SCRIPT, **NO_HANDOVER, **certificate_files(services)}
     servers = {"nova": nova_servers(services), **{each.name: channel_servers(each) for each in proxied}}
     return ProxyConfig("\n".join(sections), files, fingerprint, servers)

@@ -1,9 +1,9 @@
 """Port 80: limits, identity, and the choice between Nova and the responder."""
 
-from doorstep.agent.plan.haproxy import nova, syntax
+from doorstep.agent.plan.haproxy import limits, nova, syntax
 from doorstep.agent.plan.haproxy.syntax import LOOK_UP_GUEST, PATIENT, Environment, field, section
 from doorstep.agent.snapshot import Services
-from doorstep.common.config.settings import Limits, Settings
+from doorstep.common.config.settings import Settings
 from doorstep.common.contracts import paths
 from doorstep.common.contracts.identity import Field, Route
 from doorstep.common.contracts.proxy import AWAY, GUEST_HEADER, MAX_WAIT_SECONDS
@@ -11,9 +11,6 @@ from doorstep.common.contracts.proxy import AWAY, GUEST_HEADER, MAX_WAIT_SECONDS
 # Line, headers and body together. Nova's only POST is a password of about 1 KiB.
 MAX_REQUEST_BYTES = 16384
 _ALLOWED_HEADERS = "accept|content-length|content-type|if-none-match|transfer-encoding|user-agent"
-# It is over a second because a rate is an estimate, in which the last second's requests linger.
-_DELAY_MS = 1200
-
 _TEXT = "content-type text/plain"
 _UNAVAILABLE = f'{_TEXT} string "Metadata is not available yet. Try again.\\n" hdr Retry-After 1'
 
@@ -29,7 +26,6 @@ def metadata_sections(services: Services, environment: Environment) -> list[str]
     ]
     timeout = f"timeout server {settings.timeouts.server + 20}s"
     sections = [
-        *_rate_tables(settings.limits),
         _frontend(settings, environment),
         section("backend responder", [timeout, PATIENT, *to_responder]),
         section("backend waiting", [f"timeout server {MAX_WAIT_SECONDS + 20}s", PATIENT, *to_responder]),
@@ -41,53 +37,16 @@ def metadata_sections(services: Services, environment: Environment) -> list[str]
     return sections
 
 
-def _rate_tables(limits: Limits) -> list[str]:
-    windows = [rate.seconds for rate in limits.rates] or [1]
-    return [
-        section(
-            f"backend rate{counter}",
-            [f"stick-table type string len 12 size 128k expire {2 * seconds}s store conn_cur,gpc0_rate({seconds}s)"],
-        )
-        for counter, seconds in enumerate(windows)
-    ]
-
-
-def _limit_rules(limits: Limits) -> tuple[list[str], list[str]]:
-    """A request over a limit waits, and is refused only if it is still over.
-
-    The rates count admitted requests, so a client that sends one at a time is only slowed.
-    """
-    over = [f"sc{counter}_gpc0_rate ge {rate.requests}" for counter, rate in enumerate(limits.rates)]
-    if limits.connections:
-        over.append(f"sc0_conn_cur gt {limits.connections}")
-    port = f"{LOOK_UP_GUEST},field({Field.KEY.value},|)"
-    counters = range(len(limits.rates) or 1)
-    early = [f"tcp-request connection track-sc{counter} {port} table rate{counter}" for counter in counters]
-    if limits.connections:
-        early.append(f"tcp-request connection reject if {{ sc0_conn_cur gt {2 * limits.connections} }}")
-    if not over:
-        return early, []
-    late = [
-        *(f"acl over_limit {test}" for test in over),
-        "http-request set-var(proc.delayed) var(proc.delayed),add(1) if over_limit",
-        f"http-request lua.delay {_DELAY_MS} if over_limit",
-        "http-request set-var(proc.refused) var(proc.refused),add(1) if over_limit",
-        f'http-request deny status 429 {_TEXT} string "Too many requests.\\n" hdr Retry-After 1 if over_limit',
-        *(f"http-request sc-inc-gpc0({counter})" for counter in range(len(limits.rates))),
-    ]
-    return early, late
-
-
 def _frontend(settings: Settings, environment: Environment) -> str:
-    early, late = _limit_rules(settings.limits)
     route = field(Field.ROUTE, "txn")
-    too_large = f'deny status 413 {_TEXT} string "The request is over {MAX_REQUEST_BYTES} bytes.\\n"'
+    # Closing on bytes that are still arriving would reset the connection, so the answer waits for them.
+    too_large = f'tarpit status 413 {_TEXT} string "The request is over {MAX_REQUEST_BYTES} bytes.\\n"'
     lines = [
         *syntax.binds(80, environment),
         *(syntax.access_log("metadata", http=True) if settings.access_log else []),
-        *early,
+        *limits.on_metadata_connection(settings.limits),
         *syntax.find_guest(),
-        *late,
+        *limits.on_metadata_request(settings.limits),
         "acl has_body req.hdr(content-length) -m found",
         "acl has_body req.hdr(transfer-encoding) -m found",
         "acl own_path path_beg /doorstep/",
@@ -103,6 +62,7 @@ def _frontend(settings: Settings, environment: Environment) -> str:
         f"http-request tarpit status 503 {_UNAVAILABLE} unless {{ var(txn.guest) -m found }}",
         f'http-request return status 404 {_TEXT} string "This port belongs to no instance.\\n"'
         f" if {{ {route} -m str {Route.NO_INSTANCE} }} !own_path",
+        *limits.take_place(settings),
         # A script that pipes a request into nc half-closes, which looks like giving up. Libraries never do, and
         # they send one of these headers.
         "acl from_library req.hdr(user-agent) -m found",

@@ -90,8 +90,8 @@ def _nova(services: Services) -> str:
         "http-check connect default",
         f"http-check send meth GET uri / ver HTTP/1.1 hdr Host {nova.endpoints[0]} hdr Connection close",
         "http-check expect ! status 502-504",
-        # A port with few connections goes ahead of a greedy one in the queue.
-        "http-request set-priority-class sc0_conn_cur,div(4)",
+        # A VM with few places goes ahead of a greedy one in the queue.
+        "http-request set-priority-class sc2_conn_cur,sub(1)",
         *_choose_server(services.nova_servers),
         f"server hold unix@/{paths.RETRY_SOCKET}",
         PAUSE_SERVER,

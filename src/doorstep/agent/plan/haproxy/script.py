@@ -5,7 +5,7 @@
 
 SCRIPT = b"""\
 -- HAProxy calls an action that has yielded again from its start.
-local function wait(txn, most_ms, step_ms)
+local function wait(txn, most_ms, is_polling)
     local clock = core.now()
     local now = clock.sec * 1000 + clock.usec // 1000
     local deadline = txn:get_priv() or now + tonumber(most_ms)
@@ -15,9 +15,19 @@ local function wait(txn, most_ms, step_ms)
         return act.CONTINUE
     end
     txn:set_priv(deadline)
-    act.wake_time(math.min(deadline - now, step_ms or math.maxinteger))
+    -- A request looks less often the longer it has waited, so that many of them cost little.
+    local left = deadline - now
+    act.wake_time(is_polling and math.min(left, 250, 10 + (tonumber(most_ms) - left) // 4) or left)
     return act.YIELD
 end
 
 core.register_action("delay", {"http-req"}, wait, 1)
+
+core.register_action("await_place", {"http-req"}, function(txn, places, most_ms)
+    if txn.c:table_conn_cur(txn:get_var("txn.share"), "places") < tonumber(places) then
+        txn:set_priv(nil)
+        return act.CONTINUE
+    end
+    return wait(txn, most_ms, true)
+end, 2)
 """
