@@ -187,7 +187,8 @@ def test_a_kill_at_any_step_of_a_reconcile_ends_in_a_correct_host(lab, driver):
     site.wait_served(current)
     assert who(current.guest) == current.instance_id
     survived = site.flows(), site.host.vsctl("list-ports", "br-doorstep"), sorted(site.state.read("guests.map").split())
-    assert len(survived[2]) == 2 * 6
+    # Two ports have three slots each, and on the ovs driver each slot has an alias.
+    assert len(survived[2]) == 2 * (6 if driver == "ovn" else 12)
     dying.stop()
     site.doorstep.start()
     assert (

@@ -5,12 +5,14 @@ import re
 
 import pytest
 
+from doorstep.common.contracts.devices import MARKER_PORT
 from doorstep.common.system.daemons import TRIPWIRE_KEEPER, Mark
 from lab.churn import frozen_agent, killed_agent, plug_at_same_number, stopped_agent, unplug_and_wait
 from lab.clouds.base import Port
 from lab.deployment import Deployment
 from lab.faults import restart_local_database
 from lab.system import kill, wait_until
+from lab.traffic import Poller
 from tests.system.support import is_silent, who
 
 
@@ -52,23 +54,39 @@ def wait_all_standing(site):
     )
 
 
+def markers(site):
+    return [name for name in site.host.vsctl("list-ports", "br-doorstep").split() if name.startswith(MARKER_PORT)]
+
+
 def keepers(site):
     return sorted(Mark(TRIPWIRE_KEEPER, site.state).processes())
 
 
 @pytest.mark.parametrize("away", [frozen_agent, stopped_agent, killed_agent])
 def test_a_vm_that_takes_an_old_ones_place_gets_nothing_until_the_agent_is_back(site, away):
-    old, elsewhere = numbered_guest(site), site.boot()
-    with away(site):
-        new = hand_on(site, old)
-        assert is_silent(new.guest)
-        if site.cloud.ovn:
-            assert who(elsewhere.guest) == elsewhere.instance_id
-        if away is stopped_agent:
-            assert "attachment_missing" in [each["code"] for each in site.doorstep.status()["troubles"]]
-    site.wait_served(new)
-    assert [who(port.guest) for port in (new, elsewhere)] == [new.instance_id, elsewhere.instance_id]
+    old = numbered_guest(site)
+    neighbour = site.boot(old.network)
+    with Poller(neighbour.guest, neighbour.instance_id) as poller:
+        with away(site):
+            new = hand_on(site, old)
+            assert is_silent(new.guest)
+            poller.wait_for_more()
+            assert [site.host.vsctl("get", "Interface", name, "error") for name in markers(site)] == ["[]", "[]"]
+        site.wait_served(new)
+    assert (who(new.guest), poller.failures, poller.wrong) == (new.instance_id, [], [])
+    wait_until(lambda: not markers(site), "the marker to go")
     site.cloud.destroy(new)
+
+
+def test_a_new_vm_with_a_departed_guests_mac_on_another_network_costs_nobody_anything(site):
+    neighbour = site.boot()
+    leaving = site.boot(neighbour.network)
+    with stopped_agent(site), Poller(neighbour.guest, neighbour.instance_id) as poller:
+        unplug_and_wait(leaving)
+        wait_for_switch(site, twin := site.cloud.boot(site.cloud.network(), mac=leaving.mac))
+        poller.wait_for_more()
+    site.wait_served(twin)
+    assert (who(twin.guest), poller.failures) == (twin.instance_id, [])
 
 
 def test_on_the_ovs_driver_a_vm_with_another_mac_gets_nothing_at_an_old_ones_number(lab):

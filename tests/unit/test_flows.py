@@ -7,6 +7,7 @@ from doorstep.agent.host.tripwires import transactions
 from doorstep.agent.plan import flows, steering
 from doorstep.agent.plan.nics import claim_of, plan_nics
 from doorstep.agent.plan.slots import Slot
+from doorstep.agent.plan.tripwires import marker_of
 from doorstep.agent.snapshot import Skipped
 from doorstep.common.contracts.devices import BridgePort, MetadataPort
 from doorstep.common.model.addresses import GATEWAY_MAC, LINK_LOCAL, POOL_MAC, alias_prefix, slot_of
@@ -16,6 +17,12 @@ from tests.unit.support import INSTANCES, METADATA_PORT, TAPS, a_port, planned
 ATTACHMENT, GATEWAY, PATCH = 11, 22, 33
 MAC, LABEL = "fa:16:3e:00:00:00", "0e:00:00:00:00:aa"
 ON_BRIDGE = BridgePort("br-int", 4)
+MARKER = marker_of("port0")
+
+
+def leaves_by(port):
+    check = f"bundle_load(eth_src,0,active_backup,ofport,NXM_NX_REG5[0..15],members:{MARKER})"
+    return f"{check},set_field:{port:#x}->reg6,set_field:0x5->reg0,resubmit(,0)"
 
 
 def slots_of(port):
@@ -35,11 +42,12 @@ def test_a_request_takes_its_slots_address_and_the_reply_goes_to_the_mac_on_reco
     assert str(request) == (
         f"cookie=0xd100000000ab0102,table=0,priority=200,in_port=11,dl_src={MAC},vlan_tci=0/0x1fff,"
         "ip,ip_src=10.0.0.5,ip_dst=169.254.169.254,actions=set_field:240.0.1.2->ip_src,"
-        f"set_field:{POOL_MAC}->eth_src,set_field:{GATEWAY_MAC}->eth_dst,output:22"
+        f"set_field:{POOL_MAC}->eth_src,set_field:{GATEWAY_MAC}->eth_dst,{leaves_by(22)}"
     )
     assert str(reply) == (
         "cookie=0xd100000000ab0102,table=0,priority=200,in_port=22,ip,ip_dst=240.0.1.2,"
-        f"actions=set_field:10.0.0.5->ip_dst,set_field:{METADATA_PORT.mac}->eth_src,set_field:{MAC}->eth_dst,output:11"
+        f"actions=set_field:10.0.0.5->ip_dst,set_field:{METADATA_PORT.mac}->eth_src,set_field:{MAC}->eth_dst,"
+        + leaves_by(11)
     )
 
 
@@ -120,11 +128,11 @@ def test_a_skipped_ports_metadata_packets_are_dropped():
     ]
 
 
-def test_a_tripwire_cuts_the_attachment_once_the_guest_has_gone_and_another_vm_has_its_mac():
+def test_a_tripwire_adds_the_guests_marker_once_the_guest_has_gone_and_another_vm_has_its_mac():
     tap = replace(TAPS["tap0"], vm_id=INSTANCES[0], vm_key="vm-id")
     twin = a_port(1, mac=MAC, network_id="net1")
-    plan, switch = planned(a_port(), twin, interfaces={"tap0": tap, "tap1": replace(TAPS["tap1"], attached_mac=MAC)})
-    [[gone, newcomer, cut]] = transactions(plan.tripwires["tap0"])
+    plan, _ = planned(a_port(), twin, interfaces={"tap0": tap, "tap1": replace(TAPS["tap1"], attached_mac=MAC)})
+    [[gone, newcomer, absent, interface, _, addition, *_]] = transactions(plan.tripwires["tap0"])
     assert (gone["until"], gone["rows"], newcomer["until"], newcomer["rows"]) == ("==", [], "!=", [])
     assert gone["where"] == [
         ["_uuid", "==", as_uuid(0)],
@@ -135,16 +143,7 @@ def test_a_tripwire_cuts_the_attachment_once_the_guest_has_gone_and_another_vm_h
         ["external_ids", "excludes", ["map", [["vm-uuid", INSTANCES[0]], ["vm-id", INSTANCES[0]]]]],
         ["_uuid", "!=", as_uuid(1)],
     ]
-    attachment = switch.own_interfaces[plan.ports["port0"].attachment.inner]
-    assert cut["mutations"] == [["ports", "delete", as_uuid(attachment.port_uuid)]]
-
-
-def test_an_interface_with_the_guests_mac_is_spared_unless_its_port_is_not_known_yet():
-    interfaces = {name: replace(each, attached_mac=MAC) for name, each in TAPS.items()}
-    known, unknown = Skipped("port1", "bad", interface="tap1"), Skipped("port2", "", interface="tap2", waiting=True)
-    assert planned(a_port(), known, unknown, interfaces=interfaces)[0].tripwires["tap0"].twins == (1, 3, 4)
-
-
-def test_on_the_ovs_driver_the_newcomer_must_have_the_guests_port_number_too():
-    wire = planned(a_port(ingress=ON_BRIDGE))[0].tripwires["tap0"]
-    assert [each[1]["where"][-1] for each in transactions(wire)] == [["ofport_request", "==", 4], ["ofport", "==", 4]]
+    assert absent["where"] == [["name", "==", interface["row"]["name"]]] and absent["until"] == "=="
+    assert interface["row"]["ofport_request"] == MARKER >= 32768
+    assert addition["where"] == [["name", "==", "br-doorstep"]]
+    assert all(f"members:{MARKER})" in each.actions for each in plan.flows["port0"] if "_dst=240." in each.match)

@@ -132,7 +132,9 @@ class Reconciler:
             self._sweep(plan)
         with self._step(Code.SWITCH):
             self._acknowledge(plan, switch, unready)
-            self._devices.keep_only(plan.veths, plan.switch_ports)
+            # A tripwire's marker must outlast the flows that it stops.
+            if all(each.code != Code.FLOWS for each in self._troubles):
+                self._devices.keep_only(plan.veths, plan.switch_ports)
         for port_id in refused.keys() & plan.ports.keys():
             if isinstance(port := snapshot.ports[port_id], Port):
                 self._refused[port] = f"the switch refuses its flows: {refused[port_id]}"

@@ -11,6 +11,7 @@ from typing import Any
 
 from doorstep.agent.plan.tripwires import Tripwire
 from doorstep.common.config.settings import Settings
+from doorstep.common.contracts.devices import BRIDGE, MARKER_PORT, SwitchPort
 from doorstep.common.contracts.paths import TRIPWIRES_LOCK
 from doorstep.common.contracts.troubles import Code, Trouble
 from doorstep.common.model.difference import difference
@@ -48,7 +49,7 @@ class Tripwires:
         self._place()
         completed = self._server.take_completed()
         for name in (name for order in completed for name, orders in self._orders.items() if order in orders):
-            LOG.warning("another VM took the MAC of %s before its flows were removed; its attachment was cut", name)
+            LOG.warning("another VM took the MAC of %s before its flows were removed; they were stopped", name)
         if self._has_older_keepers and self._server.is_confirmed and self._keeper:
             self._has_older_keepers = False
             self._mark.end_processes(self._mark.processes() - {self._keeper.pid})
@@ -114,7 +115,13 @@ def transactions(wire: Tripwire) -> list[list[Operation]]:
         ["external_ids", "excludes", as_map(same_owner)],
         *(["_uuid", "!=", as_uuid(twin)] for twin in wire.twins),
     ]
-    cut = bridge.detachment(wire.attachment)
+    name, peer = f"{MARKER_PORT}{wire.marker}", f"{MARKER_PORT}{wire.marker}p"
+    cut = [
+        # The name must be free, since another of the guest's tripwires may have been first.
+        _wait([["name", "==", name]], "=="),
+        *bridge.port_addition(name, SwitchPort(BRIDGE, peer, ofport=wire.marker), "marker"),
+        *bridge.port_addition(peer, SwitchPort(BRIDGE, name), "peer"),
+    ]
     if wire.ofport:
         # The flows serve any MAC at this number, which the switch itself gives to no other port for an hour.
         kinds = [
@@ -123,7 +130,7 @@ def transactions(wire: Tripwire) -> list[list[Operation]]:
         ]
     else:
         kinds = [[same_mac, *newcomer]]
-    return [[gone, _wait(where, "!="), cut] for where in kinds]
+    return [[gone, _wait(where, "!="), *cut] for where in kinds]
 
 
 def _wait(where: Clauses, until: str) -> Operation:

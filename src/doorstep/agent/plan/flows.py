@@ -15,6 +15,7 @@ from ipaddress import IPv6Address
 from typing import NamedTuple
 
 from doorstep.agent.plan.slots import Slot
+from doorstep.agent.plan.tripwires import marker_of
 from doorstep.agent.snapshot import Port
 from doorstep.common.contracts.devices import MetadataPort
 from doorstep.common.model.addresses import (
@@ -31,6 +32,10 @@ from doorstep.common.model.addresses import (
 _RESETS, _NEIGHBOURS, _OTHER_NEIGHBOURS, _FIXED, _BROAD = (f"priority={n}" for n in (400, 300, 250, 200, 100))
 _UPPER_HALF = "ffff:ffff:ffff:ffff::"
 _UNTAGGED = "vlan_tci=0/0x1fff"
+# A frame that is looked up in table 0 again has its stage in this register. `indirect_flows` uses 1 to 4.
+STAGE, _LEAVING = "reg0", 5
+_NO_PORT = 0xFFFF
+_AS_POOL = f"set_field:{POOL_MAC}->eth_src,set_field:{GATEWAY_MAC}->eth_dst"
 SOLICITATION = f"icmp6,icmp_type=135,icmp_code=0,nd_target={METADATA_V6}"
 TO_METADATA = (f"ip,nw_dst={METADATA_V4}", f"ipv6,ipv6_dst={METADATA_V6}")
 
@@ -62,13 +67,17 @@ class Link:
     # The guest knows Doorstep by the first MAC, and replies leave br-doorstep from the second.
     service_mac: str
     reply_from: str
+    # The guest's tripwire would add a port with this number.
+    marker: int = 0
 
 
 def link_of(port: Port, slots: Sequence[Slot], attachment: int, gateway: int) -> Link:
+    marker = marker_of(port.port_id if port.interface else port.parent_port_id or port.port_id)
     if isinstance(port.ingress, MetadataPort):
-        return Link(attachment, gateway, f"in_port={attachment},dl_src={port.mac}", port.ingress.mac, port.ingress.mac)
+        mac = port.ingress.mac
+        return Link(attachment, gateway, f"in_port={attachment},dl_src={port.mac}", mac, mac, marker)
     label = label_mac(slots)
-    return Link(attachment, gateway, f"in_port={attachment},dl_dst={label}", GATEWAY_MAC, label)
+    return Link(attachment, gateway, f"in_port={attachment},dl_dst={label}", GATEWAY_MAC, label, marker)
 
 
 def label_mac(slots: Sequence[Slot]) -> str:
@@ -77,7 +86,22 @@ def label_mac(slots: Sequence[Slot]) -> str:
 
 
 def to_gateway(gateway: int) -> str:
-    return f"set_field:{POOL_MAC}->eth_src,set_field:{GATEWAY_MAC}->eth_dst,output:{gateway}"
+    return f"{_AS_POOL},output:{gateway}"
+
+
+def unless_tripped(link: Link, port: int) -> str:
+    """Send the frame out of the port, unless the guest's tripwire has added its marker to the bridge."""
+    return (
+        f"bundle_load(eth_src,0,active_backup,ofport,NXM_NX_REG5[0..15],members:{link.marker}),"
+        f"set_field:{port:#x}->reg6,set_field:{_LEAVING:#x}->{STAGE},resubmit(,0)"
+    )
+
+
+def leaving_flows() -> tuple[Flow, ...]:
+    return (
+        Flow(0, f"priority=1001,{STAGE}={_LEAVING},reg5={_NO_PORT:#x}", "output:NXM_NX_REG6[0..15]"),
+        Flow(0, f"priority=1000,{STAGE}={_LEAVING}", "drop"),
+    )
 
 
 def gateway_flows(gateway: int) -> tuple[Flow, ...]:
@@ -105,9 +129,9 @@ def port_flows(port: Port, slots: Sequence[Slot], attachment: int, gateway: int)
     if not isinstance(port.ingress, MetadataPort):
         flows += _arp(link, port.next_hops, first.cookie)
         from_guest += f",dl_src={port.mac}"
-    to_guest = f"set_field:{link.reply_from}->eth_src,set_field:{port.mac}->eth_dst,output:{attachment}"
+    to_guest = f"set_field:{link.reply_from}->eth_src,set_field:{port.mac}->eth_dst,{unless_tripped(link, attachment)}"
     for slot in slots:
-        flows += _translation(slot, from_guest, to_guest, gateway)
+        flows += _translation(slot, from_guest, to_guest, link)
     return tuple(flows)
 
 
@@ -124,17 +148,17 @@ def rewrite(field: str, value: str) -> str:
     return f"load:{int(IPv6Address(address)) >> 64:#x}->{field}[64..127]" if mask else f"set_field:{address}->{field}"
 
 
-def _translation(slot: Slot, from_guest: str, to_guest: str, gateway: int) -> Iterator[Flow]:
+def _translation(slot: Slot, from_guest: str, to_guest: str, link: Link) -> Iterator[Flow]:
     band, guest = (_BROAD, f"fe80::/{_UPPER_HALF}") if slot.address == LINK_LOCAL else (_FIXED, slot.address)
     ip, metadata = ("ip", METADATA_V4) if is_ipv4(guest) else ("ipv6", METADATA_V6)
     yield Flow(
         slot.cookie,
         f"{band},{from_guest},{ip},{ip}_src={guest},{ip}_dst={metadata}",
-        f"{rewrite(f'{ip}_src', translated(slot))},{to_gateway(gateway)}",
+        f"{rewrite(f'{ip}_src', translated(slot))},{_AS_POOL},{unless_tripped(link, link.gateway)}",
     )
     yield Flow(
         slot.cookie,
-        f"{band},in_port={gateway},{ip},{ip}_dst={translated(slot)}",
+        f"{band},in_port={link.gateway},{ip},{ip}_dst={translated(slot)}",
         f"{rewrite(f'{ip}_dst', guest)},{to_guest}",
     )
 

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from doorstep.agent.cache import PortCache
 from doorstep.agent.plan import listeners, steering, wiring
-from doorstep.agent.plan.flows import SHARED, Flow, FlowGroups, gateway_flows, network_flows
+from doorstep.agent.plan.flows import SHARED, Flow, FlowGroups, gateway_flows, leaving_flows, network_flows
 from doorstep.agent.plan.haproxy.config import ProxyConfig, proxy_config
 from doorstep.agent.plan.haproxy.syntax import Environment
 from doorstep.agent.plan.indirect_flows import stage_flows
@@ -54,11 +54,7 @@ def plan_host(
         flows[SHARED] = cache.get(SHARED, _shared_flows, gateway.ofport)
         flows |= _network_flows(planned, switch, gateway.ofport, cache)
     cache.end_pass()
-    guarded = [
-        Guarded(each.port.interface, each.port.mac, each.port.bridge_port, each.attachment.inner)
-        for each in ports
-        if each.port.interface
-    ]
+    guarded = [Guarded(p.port_id, p.interface, p.mac, p.bridge_port) for each in ports if (p := each.port).interface]
     strangers = {each.interface for each in planned.skipped.values() if each.waiting}
     return Plan(
         ports=planned.ports,
@@ -78,7 +74,7 @@ def plan_host(
 
 
 def _shared_flows(gateway: int) -> tuple[Flow, ...]:
-    return gateway_flows(gateway) + stage_flows(gateway)
+    return gateway_flows(gateway) + stage_flows(gateway) + leaving_flows()
 
 
 def _network_flows(planned: PlannedPorts, switch: Switch, gateway: int, cache: PortCache) -> FlowGroups:

@@ -18,7 +18,7 @@ and a release that has no stages removes them all.
 
 from collections.abc import Iterator, Sequence
 
-from doorstep.agent.plan.flows import TO_METADATA, Flow, Link, rewrite, to_gateway, translated
+from doorstep.agent.plan.flows import STAGE, TO_METADATA, Flow, Link, rewrite, to_gateway, translated, unless_tripped
 from doorstep.agent.plan.nics import Nic
 from doorstep.agent.plan.slots import Slot, sources_of
 from doorstep.agent.snapshot import Port
@@ -28,7 +28,7 @@ from doorstep.common.contracts.drops import FATE_REGISTER, PORT_REGISTER, Drop, 
 from doorstep.common.model.addresses import alias_of, alias_prefix, is_ipv4
 
 _SENDER, _ADDRESS, _PROTOCOL, _REPLY = 1, 2, 3, 4
-_STAGE, _VM, _NIC, _SLOT = "reg0", "metadata", "reg3", "reg4"
+_VM, _NIC, _SLOT = "metadata", "reg3", "reg4"
 # Every stage has a flow at the lowest of these, which is above all flows that name no stage.
 _TAGGED, _NEAR, _BY_NETWORK, _FAR, _FOUND, _LAST_RESORT, _OTHERWISE = range(1006, 999, -1)
 _ENTRY, _ALIASES = "priority=10", "priority=200"
@@ -64,7 +64,8 @@ def indirect_flows(port: Port, slots: Sequence[Slot], nic: Nic, link: Link) -> t
     flows = [Flow(first.cookie, f"{_at(_SENDER, _FOUND)},{link.sender}", f"{blame},{naming}{_enter(_ADDRESS)}")]
     if nic.number:
         learned = "" if is_ovn else f"resubmit(,{_MACS_TABLE}),"
-        to_nic = f"set_field:{port.mac}->eth_dst,{learned}set_field:{link.reply_from}->eth_src,output:{link.attachment}"
+        onward = unless_tripped(link, link.attachment)
+        to_nic = f"set_field:{port.mac}->eth_dst,{learned}set_field:{link.reply_from}->eth_src,{onward}"
         flows.append(Flow(first.cookie, f"{_at(_REPLY, _FOUND)},{_VM}={nic.vm:#x},{_NIC}={nic.number}", to_nic))
     for address, slot in sources_of(port, slots).items():
         if address in nic.contested:
@@ -108,7 +109,7 @@ def _family(address: str) -> str:
 
 
 def _at(stage: int, priority: int) -> str:
-    return f"priority={priority},{_STAGE}={stage}"
+    return f"priority={priority},{STAGE}={stage}"
 
 
 def _set(field: str, value: int) -> str:
@@ -116,7 +117,7 @@ def _set(field: str, value: int) -> str:
 
 
 def _enter(stage: int) -> str:
-    return f"{_set(_STAGE, stage)},resubmit(,0)"
+    return f"{_set(STAGE, stage)},resubmit(,0)"
 
 
 def _note(fate: Drop | Handshake) -> str:

@@ -25,7 +25,7 @@ def plan_standby(last: Report, switch: Switch) -> Standby:
     lost = [p for p in ports if p.port_id in gone or p.parent_port_id in gone or (p.vouched and p.instance_id in vms)]
     lost_ids = {each.port_id for each in lost}
     kept = [each for each in ports if each.port_id not in lost_ids]
-    guarded = [Guarded(p.interface, p.mac, p.bridge_port, p.attachment.inner) for p in kept if p.interface]
+    guarded = [Guarded(p.port_id, p.interface, p.mac, p.bridge_port) for p in kept if p.interface]
     strangers = switch.interfaces.keys() - {each.interface for each in last.ports}
     return Standby(_cookies(kept), _cookies(lost), plan_tripwires(guarded, switch, strangers))
 

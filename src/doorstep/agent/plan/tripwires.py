@@ -1,10 +1,12 @@
 """What must happen if a guest's MAC passes to another VM before the agent has removed the guest's flows.
 
 To the flows the two VMs look the same. So for each guest the local OVSDB's server keeps a tripwire:
-when the guest's interface has gone and another VM's has its MAC, the server itself takes the guest's
-attachment off br-doorstep. The agent puts it back, with the right flows, when it has caught up.
+when the guest's interface has gone and another VM's has its MAC, the server itself adds a marker port
+to br-doorstep. That guest's flows, and no other's, drop their frames while the marker is there. The agent
+removes it, after those flows, when it has caught up.
 """
 
+import zlib
 from collections import defaultdict
 from collections.abc import Container, Iterable
 
@@ -12,6 +14,9 @@ from msgspec import Struct
 
 from doorstep.common.contracts.devices import BridgePort
 from doorstep.common.model.switch import Switch
+
+# The switch gives a port one of these numbers only when it is asked to.
+_MARKERS = range(32768, 65280)
 
 
 class Tripwire(Struct, frozen=True):
@@ -24,18 +29,22 @@ class Tripwire(Struct, frozen=True):
     twins: tuple[int, ...]
     # On the ovs driver it must have the guest's OpenFlow port number too. If it asks for that, any MAC will do.
     ofport: int | None
-    # This Port row is removed.
-    attachment: int
+    # A port with this number is added.
+    marker: int
 
 
 class Guarded(Struct, frozen=True):
     """A tripwire is planned from this much of a port."""
 
+    port_id: str
     interface: str
     mac: str
     bridge_port: BridgePort | None
-    # This is the attachment's end on br-doorstep.
-    attachment: str
+
+
+def marker_of(port_id: str) -> int:
+    """Neutron chooses a port's ID, so no tenant can aim at another's number."""
+    return _MARKERS[zlib.crc32(port_id.encode()) % len(_MARKERS)]
 
 
 def plan_tripwires(ports: Iterable[Guarded], switch: Switch, strangers: Container[str | None]) -> dict[str, Tripwire]:
@@ -51,8 +60,7 @@ def plan_tripwires(ports: Iterable[Guarded], switch: Switch, strangers: Containe
             by_mac_or_number[each.ofport].append(each.uuid)
     wires = {}
     for port in ports:
-        interface, attachment = switch.interfaces.get(port.interface), switch.own_interfaces.get(port.attachment)
-        if interface and attachment:
+        if interface := switch.interfaces.get(port.interface):
             mac, ofport = interface.attached_mac or port.mac, port.bridge_port.ofport if port.bridge_port else None
             rows = by_mac_or_number.get(ofport or mac, ())
             wires[interface.name] = Tripwire(
@@ -62,6 +70,6 @@ def plan_tripwires(ports: Iterable[Guarded], switch: Switch, strangers: Containe
                 mac=mac,
                 twins=tuple(sorted([row for row in rows if row != interface.uuid])),
                 ofport=ofport,
-                attachment=attachment.port_uuid,
+                marker=marker_of(port.port_id),
             )
     return wires

@@ -9,7 +9,7 @@ from doorstep.common.system import commands
 
 _RULE = re.compile(r"\s*(\d+)\. .*priority (\d+)(?:, cookie 0x([0-9a-f]+))?$")
 _BRIDGE = re.compile(r'\s*bridge\("(.+)"\)$')
-_OUTPUT = re.compile(r"\s*output:(\d+)$")
+_OUTPUT = re.compile(r"\s*(?:output:|-> output port is )(\d+)$")
 # More than any pipeline of OVN's has.
 _CONNTRACK_LOOKUPS = 6
 

@@ -19,7 +19,7 @@ def additions(switch: Switch, ports: Mapping[str, SwitchPort], datapath_type: st
     for number, (name, wanted) in enumerate(ports.items()):
         present = switch.own_interfaces.get(name)
         if present is None:
-            operations += _port(f"p{number}", name, wanted)
+            operations += port_addition(name, wanted, f"p{number}")
         elif present.iface_id != wanted.iface_id:
             operations.append(edit_map("Interface", _named(name), "external_ids", {"iface-id": wanted.iface_id}))
     # If a dead row with the same iface-id were deleted later, ovn-controller would drop the live one's flows.
@@ -38,11 +38,6 @@ def removals(switch: Switch, interfaces: Iterable[Interface]) -> list[Operation]
 def claims(iface_ids: Mapping[str, str | None]) -> list[Operation]:
     """Have each of these interfaces carry an OVN port, or none."""
     return [edit_map("Interface", _named(name), "external_ids", {"iface-id": each}) for name, each in iface_ids.items()]
-
-
-def detachment(port_uuid: int) -> Operation:
-    """Take one port off br-doorstep."""
-    return _mutate("Bridge", _named(BRIDGE), "ports", "delete", as_uuid(port_uuid))
 
 
 def release(database: Database, switch: Switch, interfaces: Iterable[Interface]) -> None:
@@ -102,10 +97,12 @@ def _bridge(switch: Switch, datapath_type: str) -> list[Operation]:
     return []
 
 
-def _port(label: str, name: str, wanted: SwitchPort) -> list[Operation]:
+def port_addition(name: str, wanted: SwitchPort, label: str) -> list[Operation]:
     ids = {OWNER_KEY: "1", **({"iface-id": wanted.iface_id} if wanted.iface_id else {})}
     interface: dict[str, Any] = {"name": name, "external_ids": as_map(ids)}
     port: dict[str, Any] = {"name": name, "interfaces": ["named-uuid", f"{label}_interface"]}
+    if wanted.ofport:
+        interface["ofport_request"] = wanted.ofport
     if wanted.patch_peer:
         interface |= {"type": "patch", "options": as_map({"peer": wanted.patch_peer})}
         port["tag"] = _DEAD_VLAN
