@@ -17,6 +17,8 @@ frontend all
     timeout client 60s
     timeout tarpit {slow}s
     bind {address}:{port}
+    # A tarpit erases the request.
+    http-request set-var(txn.instance) req.hdr(x-instance-id)
     http-request return status 503 if {{ var(proc.state) -m str failing }}
     http-request return status 503 if {{ var(proc.state) -m str failing_checks }} {{ path / }}
     http-request tarpit status 200 {document} if {{ var(proc.state) -m str slow }}
@@ -41,7 +43,7 @@ class InstantUpstream:
             control=self._control,
             slow=SLOW_SECONDS,
             user_data=user_data,
-            document=f"""{_JSON} lf-string '{{"uuid": "%[req.hdr(x-instance-id)]", "meta": {{}}}}'""",
+            document=f"""{_JSON} lf-string '{{"uuid": "%[var(txn.instance)]", "meta": {{}}}}'""",
             network_data=f"""{_JSON} string '{{"links": [{{"id": "tap", "vif_id": "{parent}"}}], "networks": []}}'""",
         )
         config.write_text(text)
@@ -70,7 +72,7 @@ class InstantUpstream:
     def _set_state(self, state):
         with socket.socket(socket.AF_UNIX) as control:
             control.connect(str(self._control))
-            control.sendall(f"set var proc.state str({state})\n".encode())
+            control.sendall(f"experimental-mode on; set var proc.state str({state})\n".encode())
             if refusal := control.makefile().read().strip():
                 raise RuntimeError(refusal)
 

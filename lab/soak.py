@@ -1,24 +1,30 @@
-"""Mixes faults under load for a bounded time, then hands one address from port to port."""
+"""Mixes faults under load, beside a greedy VM, and then hands one address from port to port."""
 
 import argparse
 import contextlib
+import itertools
 import random
 import signal
 import sys
 import threading
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
-from lab.backends import Echo
+from doorstep.agent.plan.retirement import MOST_OLD_WORKERS
 from lab.churn import reuse_cycles
-from lab.deployment import Deployment
+from lab.crowd import Crowd
 from lab.faults import FAULTS
+from lab.greed import ECHO_PORT, WAYS, Scene
+from lab.instant import SLOW_SECONDS
 from lab.site import Lab
 from lab.system import kill, wait_until
-from lab.traffic import Poller
 from lab.usage import descriptors, pss_mib
 
-GUESTS = 6
+GUESTS = 32
+MOST_MIB = 150
+_SECONDS_A_WAY = 3
+_CUTTING = ("HAProxy killed", "namespace deleted", "links deleted")
 
 
 def _restart_agent(site, number):
@@ -28,8 +34,13 @@ def _restart_agent(site, number):
 
 def _nova_outage(site, chance):
     site.nova.stop()
-    threading.Event().wait(chance.uniform(0.2, 3))
+    time.sleep(chance.uniform(0.2, 3))
     site.nova.start()
+
+
+def _nova_in_state(site, state, seconds):
+    with site.nova.being(state):
+        time.sleep(seconds)
 
 
 def _port_churn(site):
@@ -37,104 +48,160 @@ def _port_churn(site):
         site.cloud.destroy(port)
 
 
-def _faults(site, chance):
-    """Those under which no request may fail, and those that take away what carries a request in flight."""
-    echo = Echo(site.lab)
+def _edit_channels(scene, chance):
+    changes = {"protocol": chance.choice(["tcp", "udp", "http"]), "port": chance.randint(100, 999)}
+    scene.site.set_channels(**scene.channels, edited=scene.channels["stream"] | changes)
 
-    def edit_channels():
-        protocol = chance.choice(["tcp", "udp", "http"])
-        site.set_channels(
-            one={"protocol": protocol, "port": chance.randint(100, 999), "backends": [echo], "networks": ["*"]}
-        )
 
-    hitless = {
+def _pin_old_workers(scene):
+    with contextlib.ExitStack() as stack:
+        for number in range(MOST_OLD_WORKERS + 2):
+            stack.enter_context(scene.greedy[0].guest.connect(ECHO_PORT))
+            scene.site.set_channels(**scene.channels, edited=scene.channels["stream"] | {"port": 1000 + number})
+
+
+def _faults(scene, chance):
+    """No request may fail under these, but for those in _CUTTING, which take away what carries one in flight."""
+    site = scene.site
+    return {
         "agent stopped": lambda: _restart_agent(site, signal.SIGTERM),
         "agent killed": lambda: _restart_agent(site, signal.SIGKILL),
         "responder killed": lambda: kill(site.pids("responder")[0]),
-        "Nova away": lambda: _nova_outage(site, chance),
-        "ports come and go": lambda: _port_churn(site),
-        "channels edited": edit_channels,
-    }
-    hitless |= {name: lambda fault=fault: fault(site) for name, fault in FAULTS.items()}
-    cutting = {
         "HAProxy killed": lambda: kill(site.pids("haproxy")[0]),
-        **{name: hitless.pop(name) for name in ("namespace deleted", "links deleted")},
+        "Nova away": lambda: _nova_outage(site, chance),
+        "Nova slow": lambda: _nova_in_state(site, "slow", SLOW_SECONDS),
+        "Nova failing": lambda: _nova_in_state(site, "failing", chance.uniform(0.2, 1)),
+        "Nova failing its checks": lambda: _nova_in_state(site, "failing_checks", 6),
+        "ports come and go": lambda: _port_churn(site),
+        "channels edited": lambda: _edit_channels(scene, chance),
+        "old workers pinned": lambda: _pin_old_workers(scene),
+        **{name: lambda fault=fault: fault(site) for name, fault in FAULTS.items()},
     }
-    return hitless, cutting
 
 
 def _is_whole(site):
     with contextlib.suppress(OSError, ValueError):
-        return site.report()["in_sync"] and not site.troubles() and len(site.pids()) == 4
+        return site.report()["in_sync"] and not site.troubles() and site.pids("responder") and site.pids("haproxy")[1:]
     return False
 
 
 def _usage(site):
     wait_until(lambda: _is_whole(site), "the host to be whole", 90)
     # For a moment, each program that the agent starts looks like a second agent.
-    pids = wait_until(lambda: len(found := site.pids()) == 4 and found, "the agent to be alone")
+    pids = wait_until(lambda: len(found := site.pids()) == 4 and found, "the agent to be alone", 90)
     return f"{pss_mib(pids):.0f} MiB", descriptors(pids)
 
 
-def soak(driver, seconds, cycles, chance):
-    """Returns the figures, and whether the promises held."""
-    with Lab() as lab, contextlib.ExitStack() as stack:
-        site = Deployment(lab, driver)
-        ports = [site.boot() for _ in range(GUESTS)]
-        site.cloud.add_subport(ports[0], site.cloud.network(), 5)
-        hitless, cutting = _faults(site, chance)
-        pollers = [
-            stack.enter_context(
-                Poller(port.guest, port.instance_id, (4, 6)[number % 2], 0.03, most_seconds=seconds + 600)
+def _peak_mib(site, stopping):
+    peak = 0
+    while not stopping.wait(0.5):
+        with contextlib.suppress(OSError):
+            peak = max(peak, pss_mib(site.pids()))
+    return peak
+
+
+def _be_greedy(scene, stopping):
+    """Return how many ways the VM went through. A fault may cut one short."""
+    done = 0
+    for misbehave, _ in itertools.cycle(WAYS.values()):
+        if stopping.wait(0.05):
+            break
+        with contextlib.suppress(OSError), misbehave(scene):
+            stopping.wait(_SECONDS_A_WAY)
+            done += 1
+    return done
+
+
+@contextlib.contextmanager
+def _meanwhile(work, subject):
+    """Yield the future of work(subject, stopping), which is done once this has ended."""
+    stopping = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            yield pool.submit(work, subject, stopping)
+        finally:
+            stopping.set()
+
+
+def _mix_faults(scene, crowd, chance, goes_on):
+    """Return how many faults there were, and how many requests failed under each kind."""
+    site, faults, failed, count, due = scene.site, _faults(scene, chance), Counter(), 0, []
+    counts = crowd.counts()
+    while goes_on(sum(counts["requests"])):
+        due = due or chance.sample(sorted(faults), len(faults))
+        name, before = due.pop(), counts["failures"]
+        faults[name]()
+        for _ in range(2):
+            crowd.wait_for_more()
+            wait_until(lambda: _is_whole(site), f"the host to recover from: {name}", 90)
+        # Some faults stop all traffic, and the guests need time between them to add up their requests.
+        crowd.wait_for_more(100)
+        counts, count = crowd.counts(), count + 1
+        failures = counts["failures"] - before
+        failed[name] += failures.total()
+        progress = f"{site.cloud.driver}: {name}, {sum(counts['requests']):,} requests"
+        print(progress + f", failed: {dict(failures)}" * bool(failures), file=sys.stderr)
+    return count, failed, counts
+
+
+def soak(driver, seconds, requests, cycles, chance):
+    """Return the figures, and whether the promises held."""
+    with Lab() as lab:
+        scene = Scene(lab, driver)
+        site = scene.site
+        ports = [site.boot(scene.neighbour.network) for _ in range(GUESTS - 1)]
+        at_start, deadline = _usage(site), time.monotonic() + seconds
+        with (
+            _meanwhile(_peak_mib, site) as peak,
+            _meanwhile(_be_greedy, scene) as ways,
+            Crowd([scene.neighbour, *ports]) as crowd,
+        ):
+            count, failed, counts = _mix_faults(
+                scene, crowd, chance, lambda done: done < requests and time.monotonic() < deadline
             )
-            for number, port in enumerate(ports)
-        ]
-        at_start, failed, count, deadline = _usage(site), Counter(), 0, time.monotonic() + seconds
-        while time.monotonic() < deadline:
-            name, fault = chance.choice(sorted((hitless | cutting).items()))
-            before = sum(len(poller.failures) for poller in pollers)
-            fault()
-            for _ in range(2):
-                for poller in pollers:
-                    poller.wait_for_more(2)
-                wait_until(lambda: _is_whole(site), f"the host to recover from: {name}", 90)
-            failed[name] += sum(len(poller.failures) for poller in pollers) - before
-            count += 1
-            print(f"{driver}: {name}" + f", {failed[name]} failed so far" * bool(failed[name]), file=sys.stderr)
-        stack.close()
+        for port in [*ports, *reversed(scene.greedy)]:
+            site.cloud.destroy(port)
         before_churn = _usage(site)
-        churn = reuse_cycles(site, cycles, chance)
+        with _meanwhile(_peak_mib, site) as churn_peak:
+            churn = reuse_cycles(site, cycles, chance)
         at_end = _usage(site)
-    cut = sum(failed[name] for name in cutting)
-    wrong = sum(len(poller.wrong) for poller in pollers) + len(churn.wrong)
+    cut, done = sum(failed[name] for name in _CUTTING), sum(counts["requests"])
+    wrong, most = counts["wrong"].total() + len(churn.wrong), max(peak.result(), churn_peak.result())
+    for answer in [*counts["wrong"], *churn.wrong][:10]:
+        print(f"{driver}: wrong answer: {answer}", file=sys.stderr)
+    usages = at_start, before_churn, at_end
     figures = {
         "Faults": count,
-        "Requests": f"{sum(poller.requests for poller in pollers):,}",
+        "Ways that the greedy VM went through": ways.result(),
+        "Requests": f"{done:,}",
         "Failed in flight when HAProxy or the gateway was destroyed": cut,
-        "Failed under any other fault": failed.total() - cut,
+        "Failed under any other fault": counts["failures"].total() - cut,
         "Reuse cycles, and answers checked in them": f"{churn.cycles:,}, {churn.answers:,}",
         "Wrong answers": wrong,
-        "Memory (PSS): start, after the faults, after the cycles": ", ".join(
-            u[0] for u in (at_start, before_churn, at_end)
-        ),
-        "Descriptors: the same": ", ".join(str(u[1]) for u in (at_start, before_churn, at_end)),
+        "Memory (PSS): peak": f"{most:.0f} MiB",
+        "Memory: start, after the faults, after the cycles": ", ".join(usage[0] for usage in usages),
+        "Descriptors: the same": ", ".join(str(usage[1]) for usage in usages),
     }
-    return figures, not wrong and failed.total() == cut
+    is_enough = done >= requests or requests == float("inf")
+    return figures, is_enough and not wrong and counts["failures"].total() == cut and most < MOST_MIB
 
 
 def main():
     parser = argparse.ArgumentParser(prog="./run soak", description=__doc__)
+
+    def add_number(name, most, meaning, default=None):
+        parser.add_argument(name, type=int, default=default, choices=range(1, most + 1), metavar="N", help=meaning)
+
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument(
-        "--seconds", type=int, default=120, choices=range(1, 86401), metavar="N", help="of faults, for each driver"
-    )
-    parser.add_argument(
-        "--cycles", type=int, default=1000, choices=range(1, 100_001), metavar="N", help="of reuse, for each driver"
-    )
+    add_number("--seconds", 86400, "of faults, for each driver: 120, or at most 3600 with --requests")
+    add_number("--requests", 10**9, "go on until this many, over all the drivers")
+    add_number("--cycles", 100_000, "of reuse, for each driver", default=1000)
     parser.add_argument("--driver", choices=["ovn", "ovs"], help="both by default")
     arguments = parser.parse_args()
     drivers = [arguments.driver] if arguments.driver else ["ovn", "ovs"]
-    results = [soak(driver, arguments.seconds, arguments.cycles, random.Random(arguments.seed)) for driver in drivers]
+    seconds = arguments.seconds or (3600 if arguments.requests else 120)
+    requests = arguments.requests / len(drivers) if arguments.requests else float("inf")
+    results = [soak(driver, seconds, requests, arguments.cycles, random.Random(arguments.seed)) for driver in drivers]
     print(f"| Measure | {' | '.join(f'`{driver}`' for driver in drivers)} |\n|{' --- |' * (len(drivers) + 1)}")
     for name in results[0][0]:
         print(f"| {name} | {' | '.join(str(figures[name]) for figures, _ in results)} |")

@@ -1,5 +1,6 @@
 """A greedy guest is slowed, then refused, and its neighbours are not. The same on both drivers."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -74,6 +75,17 @@ def test_idle_and_half_sent_connections_count_against_their_port_and_expire(lab)
     assert all(connection.recv(100).startswith(b"HTTP/1.1 408") for connection in held)
     assert not [received for received in site.nova.received if received.method == "POST"]
     assert who(greedy.guest) == greedy.instance_id
+
+
+def test_a_client_that_is_still_sending_gets_its_413_and_no_reset(lab):
+    _, port, _ = deploy(lab)
+    with port.guest.connect() as connection:
+        connection.sendall(b"POST /x HTTP/1.1\r\nHost: x\r\nContent-Length: 20000\r\n\r\n")
+        for _ in range(10):
+            # The pauses are the client's slowness.
+            time.sleep(0.01)
+            connection.sendall(b"x" * 2000)
+        assert connection.recv(100).split()[1] == b"413"
 
 
 @pytest.mark.parametrize(
