@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from doorstep.common.system.daemons import Mark
+from doorstep.common.system.state import StateDirectory
 from lab.agent import COMMAND, Doorstep
 from lab.guest import Guest
 from lab.host import Host
@@ -111,3 +113,30 @@ def test_a_port_can_be_added_before_the_agent_runs_and_cleanup_forgets_it(plain)
     plain.command("cleanup", check=True)
     assert listed(plain) == {}
     plain.start()
+
+
+def test_a_guest_posts_one_password_and_only_it_and_the_operator_read_it(plain):
+    guest, other = plug(plain, "52:54:00:00:00:2a", "192.0.2.42/24"), plug(plain, "52:54:00:00:00:2b", "192.0.2.43/24")
+    add(plain, guest)
+    add(plain, other, instance="web2")
+    path = "/openstack/2013-04-04/password"
+
+    def post(body, path=path):
+        return guest.request(path, "POST", body).status
+
+    assert (guest.request(path).body, plain.command("password show", "web1").returncode) == (b"", 1)
+    assert [post(b"x" * 1021), post(b""), post(b"x", "/openstack/1999-01-01/password")] == [400, 200, 404]
+    assert [post(b"x", META_DATA), guest.request(path, "PUT", b"x").status] == [405, 405]
+    assert [post(b"c2VjcmV0\x1b[2J\xff"), post(b"second", "/openstack//latest/./password/")] == [200, 409]
+    assert (guest.request(path).body, other.request(path).body) == (b"c2VjcmV0\x1b[2J\xff", b"")
+    assert plain.command("password show", "web1").stdout == "c2VjcmV0\\x1b[2J\ufffd\n"
+    assert plain.command("password show", "../agent.lock").returncode == 1
+
+    # It outlives the responder.
+    Mark("responder", StateDirectory(plain.state_path)).end_processes()
+    assert guest.wait_served(path, 60, timeout=10).body == b"c2VjcmV0\x1b[2J\xff"
+    assert plain.command("password clear", "web1").returncode == 0
+    assert post(b"x" * 1020) == 200
+    assert not any("c2VjcmV0" in log.read_text() for log in (plain.agent.log, *plain.state_path.glob("*/*.log")))
+    for each in (guest, other):
+        plain.host.vsctl("del-port", each.tap)

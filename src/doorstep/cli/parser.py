@@ -34,6 +34,7 @@ def build() -> argparse.ArgumentParser:
     _add_diagnosis(commands)
     _add_cutover(commands)
     _add_ports(commands)
+    _add_passwords(commands)
     return parser
 
 
@@ -210,6 +211,23 @@ def _add_ports(commands: Any) -> None:
         )
     listing = _command(actions, "list", "port.show", "list the recorded ports", "Neutron's are included.")
     listing.add_argument("--json", action="store_true", help="print one JSON object, for programs")
+
+
+def _add_passwords(commands: Any) -> None:
+    summary = "read or clear the password that a guest of metadata_dir has posted"
+    password = commands.add_parser("password", help=summary, description="Passwords that cloudbase-init has posted.")
+    actions = password.add_subparsers(required=True, metavar="ACTION", title="actions")
+    show = _command(
+        actions,
+        "show",
+        "password.show",
+        "print an instance's password, as its guest encrypted it",
+        "The exit status is 1 if it has posted none.",
+        "doorstep password show win1 | base64 -d | openssl pkeyutl -decrypt -inkey KEY.pem",
+    )
+    clear = _command(actions, "clear", "password.clear", "forget an instance's password", "It may then post another.")
+    for each in (show, clear):
+        each.add_argument("instance", metavar="INSTANCE", help="the name of its folder in metadata_dir")
 
 
 def _seconds(value: str) -> float:

@@ -24,6 +24,7 @@ from doorstep import __version__
 from doorstep.common.contracts import paths
 from doorstep.common.contracts.table import Counters, ResponderSettings, Update
 from doorstep.common.system import netns, ownership
+from doorstep.common.system.passwords import Passwords
 from doorstep.common.system.state import StateDirectory
 from doorstep.responder.access_log import AccessLog
 from doorstep.responder.allowances import LIMITED
@@ -50,6 +51,7 @@ class _Opened:
     log: socket.socket
     log_file: int | None
     instances_root: Path | None
+    passwords: Passwords | None
     # Its one thread lives in the gateway's namespace, and makes the sockets that face guests.
     gateway: ThreadPoolExecutor
 
@@ -71,6 +73,9 @@ def _open_as_root(directory: StateDirectory, known: LiveTable) -> _Opened:
         control=directory.listen(paths.RESPONDER_SOCKET),
         log_file=log_file,
         instances_root=_reachable(Path(settings.metadata_dir)) if settings.metadata_dir else None,
+        passwords=Passwords.writable_by(directory.path / paths.PASSWORDS, settings.gid)
+        if settings.metadata_dir
+        else None,
         gateway=gateway,
     )
 
@@ -107,7 +112,7 @@ async def _serve(known: LiveTable, opened: _Opened) -> None:
     loop.add_signal_handler(signal.SIGTERM, stopping.set)
     started_with = _needing_root(known.settings)
     nova = NovaClient()
-    routes = Routes(known, Metadata(known, nova, opened.instances_root))
+    routes = Routes(known, Metadata(known, nova, opened.instances_root, opened.passwords))
     relay = Relay(known, lambda family: opened.gateway.submit(socket.socket, family, socket.SOCK_DGRAM).result())
     _give_up_root(known.settings.uid, known.settings.gid)
 

@@ -16,23 +16,29 @@ from doorstep.common.contracts.proxy import HOLD_SECONDS
 from doorstep.common.contracts.table import GuestEntry, TrunkEntry
 from doorstep.common.errors import InputError
 from doorstep.common.model.addresses import is_ipv4
+from doorstep.common.system.passwords import MAX_BYTES, Passwords
 from doorstep.responder import instances, trunk_documents
 from doorstep.responder.answers import complain, gave_up, plain
 from doorstep.responder.nova import Document, NovaClient
 from doorstep.responder.table import LiveTable
 
 _WITH_TRUNKS = re.compile(r"(/openstack/[\w-]+)/(meta_data|network_data)\.json", re.ASCII)
+_PASSWORD = re.compile(r"/openstack/[\w-]+/password", re.ASCII)
 _RETRY_SECONDS = 0.25
 
 
 class Metadata:
-    def __init__(self, known: LiveTable, nova: NovaClient, instances_root: Path | None) -> None:
-        self._table, self._nova, self._root = known, nova, instances_root
+    def __init__(
+        self, known: LiveTable, nova: NovaClient, instances_root: Path | None, passwords: Passwords | None
+    ) -> None:
+        self._table, self._nova, self._root, self._passwords = known, nova, instances_root, passwords
 
     async def answer(self, request: web.BaseRequest, guest: GuestEntry) -> web.Response:
-        if self._root and request.method not in ("GET", "HEAD"):
-            return plain(405, "metadata_dir is read-only.", Allow="GET, HEAD")
         path = posixpath.normpath("/" + request.path.lstrip("/"))
+        if self._passwords and _PASSWORD.fullmatch(path):
+            return await self._password(request, guest, path, self._passwords)
+        if self._root and request.method not in ("GET", "HEAD"):
+            return plain(405, "Only the password can be written.", Allow="GET, HEAD")
         wanted = _WITH_TRUNKS.fullmatch(path)
         # A HEAD needs the length of the merged document.
         method = "GET" if wanted and request.method == "HEAD" else request.method
@@ -45,6 +51,28 @@ class Metadata:
                 complain(f"{wanted[2]}.json of instance {guest.instance_id} cannot take trunk details")
                 document = None
         return document.response() if document else gave_up()
+
+    async def _password(
+        self, request: web.BaseRequest, guest: GuestEntry, path: str, passwords: Passwords
+    ) -> web.Response:
+        if request.method not in ("GET", "HEAD", "POST"):
+            return plain(405, "A password is read with GET, and set with POST.", Allow="GET, HEAD, POST")
+        # Only a guest that may read the instance's folder has a password.
+        document = await self._fetch(request, guest, "GET", path, path)
+        if document is None or document.status != 200:
+            return document.response() if document else gave_up()
+        instance_id, posted = guest.instance_id or "", await request.read()
+        try:
+            if request.method != "POST":
+                return replace(document, body=passwords.read(instance_id)).response()
+            if len(posted) > MAX_BYTES:
+                return plain(400, f"The password is over {MAX_BYTES} bytes.")
+            # An empty one sets nothing, so writing it would only let a guest keep the disk busy.
+            is_new = passwords.set_once(instance_id, posted) if posted else not passwords.read(instance_id)
+        except OSError as error:
+            complain(f"the password of instance {instance_id} cannot be kept: {error.strerror}")
+            return gave_up()
+        return document.response() if is_new else plain(409, "The password is already set.")
 
     async def _merge(
         self,

@@ -18,8 +18,8 @@ def check(rundir: Path, port: PlannedPort) -> None:
     if Handshake.BEGUN in fates and Handshake.COMPLETED not in fates:
         raise BrokenError(
             f"{_LATELY}, connections from the port's address were begun from another MAC, and none was completed",
-            f"have the guest accept frames for {port.mac}, as a bridge does and a bond or macvlan with its own MAC "
-            "does not; or find the neighbour that uses this address",
+            f"have the guest accept frames for {port.mac}, as a bridge does and a bond with its own MAC does not; "
+            "or find the neighbour that uses this address",
         )
     if Drop.FOREIGN_ADDRESS in fates:
         own = ", ".join(port.addresses[:_MOST_SHOWN]) + ", ..." * (len(port.addresses) > _MOST_SHOWN)
