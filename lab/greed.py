@@ -93,7 +93,7 @@ def _flood(scene, path, connections, port=80, closing=False):
 
 
 @contextlib.contextmanager
-def _hold(scene, count, port=80, sending=b"", kind=socket.SOCK_STREAM, nics=None):
+def hold(scene, count, port=80, sending=b"", kind=socket.SOCK_STREAM, nics=None):
     """Its ports take turns to connect and send, and never read."""
     ports = scene.greedy[:nics]
     with contextlib.ExitStack() as stack:
@@ -120,7 +120,7 @@ def _trickle(scene):
                 with contextlib.suppress(OSError):
                     connection.send(b"x")
 
-    with _hold(scene, 300, sending=b"GET /openstack HTTP/1.1\r\nX: ") as held:
+    with hold(scene, 300, sending=b"GET /openstack HTTP/1.1\r\nX: ") as held:
         thread = threading.Thread(target=send_slowly, args=(held,), daemon=True)
         thread.start()
         try:
@@ -130,7 +130,7 @@ def _trickle(scene):
             thread.join()
 
 
-def _get(path):
+def get(path):
     return f"GET {path} HTTP/1.1\r\nHost: x\r\nUser-Agent: greedy\r\n\r\n".encode()
 
 
@@ -147,25 +147,25 @@ WAYS = {
         partial(_flood, path="/openstack", connections=1000, closing=True),
         _REFUSED,
     ),
-    "holds 300 idle connections": (partial(_hold, count=300), _REFUSED),
+    "holds 300 idle connections": (partial(hold, count=300), _REFUSED),
     "trickles on 300 connections": (_trickle, _REFUSED),
     "never reads its user data": (
-        partial(_hold, count=70, sending=_get(USER_DATA) * 8, nics=2),
+        partial(hold, count=70, sending=get(USER_DATA) * 8, nics=2),
         _limited("nova_places"),
     ),
     "floods its trunk's network data": (partial(_flood, path=NETWORK_DATA, connections=100), _limited("responder")),
     "never reads its trunk's network data": (
-        partial(_hold, count=70, sending=_get(NETWORK_DATA), nics=2),
+        partial(hold, count=70, sending=get(NETWORK_DATA), nics=2),
         _limited("responder"),
     ),
-    "never reads its list of trunks": (partial(_hold, count=300, sending=_get("/doorstep/v1/trunks")), _REFUSED),
+    "never reads its list of trunks": (partial(hold, count=300, sending=get("/doorstep/v1/trunks")), _REFUSED),
     "holds 30 long polls": (
-        partial(_hold, count=30, sending=_get("/doorstep/v1/channels?wait_for_change=true&timeout_sec=5")),
+        partial(hold, count=30, sending=get("/doorstep/v1/channels?wait_for_change=true&timeout_sec=5")),
         _limited("long_polls"),
     ),
-    "holds 300 channel connections": (partial(_hold, count=300, port=WEB_PORT), _limited("channel_connections")),
+    "holds 300 channel connections": (partial(hold, count=300, port=WEB_PORT), _limited("channel_connections")),
     "opens 300 UDP flows": (
-        partial(_hold, count=300, port=ECHO_PORT, sending=b"x", kind=socket.SOCK_DGRAM),
+        partial(hold, count=300, port=ECHO_PORT, sending=b"x", kind=socket.SOCK_DGRAM),
         ("doorstep_udp_evictions_total", {}),
     ),
     "floods a channel with new connections": (

@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import re
 import socket
 import time
 
@@ -10,9 +11,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from doorstep.agent.plan.retirement import MOST_OLD_WORKERS
 from doorstep.responder.access_log import BURST_SECONDS
-from lab.greed import ECHO_PORT, WAYS, Scene
+from lab.greed import ECHO_PORT, WAYS, Scene, get, hold
 from lab.site import Lab
 from lab.system import inside, wait_until
+from lab.usage import pss_mib
 from tests.system.support import echoes, reaches
 
 
@@ -27,7 +29,7 @@ def scene(shared_scene):
     site = shared_scene.site
     wait_until(lambda: row(site, "metadata", "FRONTEND")["scur"] == "0", "the last test's connections to end", 60)
     yield shared_scene
-    assert "Traceback" not in site.logs() and "Lua function" not in site.logs()
+    assert not re.search("Traceback|Lua function|imported without root", site.logs())
 
 
 def row(site, proxy, server):
@@ -75,12 +77,22 @@ def test_a_vms_lines_in_the_access_log_are_bounded_and_its_neighbours_are_kept(s
 
 def test_a_client_that_gives_up_while_it_waits_leaves_no_line_in_haproxys_log(scene):
     before = scene.site.haproxy.counter("nova_places")
-    with WAYS["never reads its user data"][0](scene):
-        wait_until(lambda: scene.site.haproxy.counter("nova_places") > before, "requests to wait")
-        with scene.greedy[0].guest.connect() as connection:
+    with scene.greedy[0].guest.connect(timeout=30) as connection:
+        with WAYS["never reads its user data"][0](scene):
+            wait_until(lambda: scene.site.haproxy.counter("nova_places") > before, "requests to wait")
             connection.sendall(b"GET /openstack HTTP/1.0\r\n\r\n")
             connection.shutdown(socket.SHUT_WR)
-            assert connection.recv(100).split()[1] in (b"200", b"429")
+        assert connection.recv(100).split()[1] in (b"200", b"429")
+
+
+def test_a_deaf_vm_gets_no_copy_of_its_list_of_trunks_for_each_connection(scene):
+    site, responder = scene.site, scene.site.pids("responder")
+    before = pss_mib(responder)
+    with hold(scene, 60, sending=get("/doorstep/v1/trunks")):
+        wait_until(lambda: int(row(site, "responder", "responder")["scur"]) >= 40, "the answers to begin")
+        scene.errands()[1]()
+        # The list is nearly a megabyte.
+        assert pss_mib(responder) - before < 0.4 * int(row(site, "responder", "responder")["scur"])
 
 
 @pytest.fixture

@@ -33,6 +33,7 @@ from doorstep.responder.metadata import Metadata
 from doorstep.responder.nova import NovaClient
 from doorstep.responder.routes import Routes
 from doorstep.responder.table import LiveTable
+from doorstep.responder.turns import SWITCH_SECONDS
 from doorstep.responder.udp.relay import Relay
 
 _MOST_UPDATE_BYTES = 2**30
@@ -159,6 +160,7 @@ def main() -> None:
         opened = _open_as_root(directory, known)
     except OSError as error:
         sys.exit(f"responder: {error}")
+    sys.setswitchinterval(SWITCH_SECONDS)
     uvloop.run(_serve(known, opened))
 
 

@@ -1,5 +1,6 @@
 """Every route can give these answers."""
 
+import contextlib
 import logging
 import time
 
@@ -10,6 +11,7 @@ from doorstep.common.contracts.proxy import GAVE_UP
 LOG = logging.getLogger("doorstep.responder")
 _QUIET_SECONDS = 60.0
 _MOST_COMPLAINTS = 100
+_PIECE_BYTES = 32768
 _complaints: set[str] = set()
 _complaints_since = 0.0
 
@@ -22,6 +24,19 @@ def plain(status: int, message: str, **headers: str) -> web.Response:
 def gave_up() -> web.Response:
     """HAProxy turns this into 503."""
     return web.Response(status=GAVE_UP, reason="Gave Up")
+
+
+async def send_shared(request: web.BaseRequest, body: bytes, headers: dict[str, str]) -> web.StreamResponse:
+    """Send a large body in pieces. aiohttp would copy all of it for each guest that is slow to read."""
+    if len(body) <= _PIECE_BYTES or request.method == "HEAD":
+        return web.Response(body=body, headers=headers)
+    response = web.StreamResponse(headers=headers)
+    response.content_length = len(body)
+    with contextlib.suppress(ConnectionError):
+        await response.prepare(request)
+        for start in range(0, len(body), _PIECE_BYTES):
+            await response.write(body[start : start + _PIECE_BYTES])
+    return response
 
 
 def complain(message: str) -> None:

@@ -21,6 +21,7 @@ from doorstep.responder import instances, trunk_documents
 from doorstep.responder.answers import complain, gave_up, plain
 from doorstep.responder.nova import Document, NovaClient
 from doorstep.responder.table import LiveTable
+from doorstep.responder.turns import merged
 
 _WITH_TRUNKS = re.compile(r"(/openstack/[\w-]+)/(meta_data|network_data)\.json", re.ASCII)
 _PASSWORD = re.compile(r"/openstack/[\w-]+/password", re.ASCII)
@@ -83,7 +84,7 @@ class Metadata:
         trunks: Sequence[TrunkEntry],
     ) -> Document | None:
         if wanted[2] == "meta_data":
-            body = trunk_documents.add_trunk_details(_decoded(document), trunks)
+            body = await merged(trunk_documents.add_trunk_details, _decoded(document), trunks)
         else:
             path = f"{wanted[1]}/meta_data.json"
             meta_data = await self._fetch(request, guest, "GET", path, path)
@@ -91,7 +92,7 @@ class Metadata:
                 return None
             if not trunk_documents.wants_links(_decoded(meta_data), self._table.settings.trunk_links):
                 return document
-            body = trunk_documents.add_vlan_links(_decoded(document), trunks)
+            body = await merged(trunk_documents.add_vlan_links, _decoded(document), trunks)
         stale = ("content-encoding", "etag", "content-md5")
         return replace(document, body=body, headers=tuple(h for h in document.headers if h[0].lower() not in stale))
 

@@ -14,11 +14,11 @@ from doorstep.common.contracts.grants import is_granted
 from doorstep.common.contracts.proxy import GUEST_HEADER, HOLD_SECONDS, MAX_WAIT_SECONDS
 from doorstep.common.contracts.table import GuestEntry, TrunksDocument
 from doorstep.guest.join import single_file
-from doorstep.responder.answers import gave_up, plain
+from doorstep.responder.answers import gave_up, plain, send_shared
 from doorstep.responder.long_polls import LongPolls
 from doorstep.responder.metadata import Metadata
 from doorstep.responder.table import CHANNELS, LiveTable
-from doorstep.responder.turns import Turns
+from doorstep.responder.turns import Turns, count_subports
 
 DEFAULT_WAIT_SECONDS = 60
 _PREFIX = "/doorstep/v1"
@@ -37,7 +37,7 @@ class Routes:
         self._rendered: dict[str, tuple[TrunksDocument, _Tagged]] = {}
         known.observers.append(self._forget_old_documents)
 
-    async def answer(self, request: web.BaseRequest) -> web.Response:
+    async def answer(self, request: web.BaseRequest) -> web.StreamResponse:
         key = request.headers.get(GUEST_HEADER, "")
         if self._table.guests.get(key) is None:
             await self._table.change_in([key], HOLD_SECONDS)
@@ -61,7 +61,7 @@ class Routes:
 
     async def _answer_for_nova(self, request: web.BaseRequest, key: str, guest: GuestEntry) -> web.Response:
         document = self._table.trunks.get(guest.vm or "")
-        subports = sum(len(each.trunk_details.sub_ports) for each in document.trunks) if document else 0
+        subports = count_subports(document.trunks) if document else 0
         if not subports or "_data.json" not in request.path:
             return await self._metadata.answer(request, guest)
         async with self._turns.take(self._table.share_of(key), subports):
@@ -74,7 +74,7 @@ class Routes:
 
     async def _watch(
         self, request: web.BaseRequest, key: str, render: Callable[[GuestEntry], _Tagged], topics: list[str]
-    ) -> web.Response:
+    ) -> web.StreamResponse:
         query = request.query
         wait, seconds = query.get("wait_for_change", "false").lower(), query.get("timeout_sec")
         if wait not in ("true", "false"):
@@ -103,7 +103,7 @@ class Routes:
         headers = {"ETag": f'"{tag}"', "Cache-Control": "no-cache"}
         if headers["ETag"] in request.headers.get("If-None-Match", ""):
             return web.Response(status=304, headers=headers)
-        return web.Response(body=body, content_type="application/json", headers=headers)
+        return await send_shared(request, body, {**headers, "Content-Type": "application/json"})
 
     def _trunks(self, guest: GuestEntry) -> _Tagged:
         vm = guest.vm or ""

@@ -3,15 +3,34 @@
 import asyncio
 import contextlib
 import weakref
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from doorstep.common.contracts.proxy import Resource
+from doorstep.common.contracts.table import TrunkEntry
 from doorstep.responder.allowances import LIMITED
 
 # A VM's answers in progress may list this many subports together. One answer is always allowed.
 _SUBPORTS = 4096
 # An answer of that size is followed by this rest, which is about ten times what it takes to make.
 _REST_SECONDS = 0.5
+# A merge of more subports than this would hold up other guests, so it runs in a thread.
+_QUICK_SUBPORTS = 256
+_LARGE_MERGES = ThreadPoolExecutor(1)
+# That thread must let the loop run this soon. Python's default is ten times as long.
+SWITCH_SECONDS = 0.0005
+
+
+def count_subports(trunks: Sequence[TrunkEntry]) -> int:
+    return sum(len(each.trunk_details.sub_ports) for each in trunks)
+
+
+async def merged(
+    merge: Callable[[bytes, Sequence[TrunkEntry]], bytes], body: bytes, trunks: Sequence[TrunkEntry]
+) -> bytes:
+    if count_subports(trunks) <= _QUICK_SUBPORTS:
+        return merge(body, trunks)
+    return await asyncio.get_running_loop().run_in_executor(_LARGE_MERGES, merge, body, trunks)
 
 
 class Turns:
