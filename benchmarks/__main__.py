@@ -4,7 +4,17 @@ import argparse
 import re
 from pathlib import Path
 
-from benchmarks import channels, commands, cutover, faults, scale, southbound, versus_metadata_path, versus_ovn_agent
+from benchmarks import (
+    channels,
+    commands,
+    cutover,
+    faults,
+    fleet,
+    scale,
+    southbound,
+    versus_metadata_path,
+    versus_ovn_agent,
+)
 from benchmarks.tools import say
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -18,6 +28,7 @@ SUITES = {
     "faults": faults.run,
     "fairness": faults.run_fairness,
     "cutover": cutover.run,
+    "fleet": fleet.run,
     "commands": commands.run,
 }
 

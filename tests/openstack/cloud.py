@@ -66,7 +66,7 @@ class Cloud:
         host = Host(self.lab, self.ovn)
         if not self.ovn:
             sections = sections or {}
-            sections.setdefault("agent", {})["polling_interval"] = 1
+            sections.setdefault("agent", {}).update(polling_interval=1, report_interval=3)
             # A busy test machine must not turn a slow answer into a report that was not held.
             sections.setdefault("doorstep_extension", {"ready_timeout": 30})
             self.agents[host] = OvsAgent(host, self.neutron, sections=sections, **agent_options)

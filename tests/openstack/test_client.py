@@ -26,7 +26,8 @@ def test_an_admin_creates_changes_and_deletes_a_channel(ovn_cloud):
         "set metrics --backend 192.0.2.9:9091 --header x-scope=all --idle-timeout '' "
         f"--project {second.project_id} --withdraw {first.project_id}",
     )
-    assert json.loads(openstack(admin, f"show {channel['id']} -f json").stdout) == channel | {
+    shown = json.loads(openstack(admin, f"show {channel['id']} -f json").stdout)
+    assert {field: shown[field] for field in channel} == channel | {
         "backends": ["192.0.2.8:9091", "192.0.2.9:9091"],
         "headers": {"x-scope": "all", "X-Kept": "a=b"},
         "idle_timeout": None,

@@ -219,10 +219,11 @@ def test_liveness_is_reported_over_tls_under_rbac(lab):
 
     def keys():
         listing = ovn.sbctl("--format=json", "--columns=external_ids", "list", "Chassis_Private", host.chassis)
-        return dict(json.loads(listing)["data"][0][0][1])
+        return {key: value for key, value in json.loads(listing)["data"][0][0][1] if key.startswith("neutron:")}
 
     doorstep = Doorstep(host, Upstream(lab), sections=sections, report_liveness=False)
     cloud.boot(cloud.network()).guest.wait_served()
+    wait_until(lambda: "doorstep:host" in ovn.sbctl("list", "Chassis_Private"), "the host's record")
     assert keys() == {}
     doorstep.stop()
     doorstep.configure(report_liveness=True)
@@ -231,6 +232,8 @@ def test_liveness_is_reported_over_tls_under_rbac(lab):
     assert keys()["neutron:ovn-metadata-id"] == str(uuid.uuid5(uuid.UUID(host.chassis), "metadata_agent"))
     ovn.nbctl("set", "NB_Global", ".", "nb_cfg=41")
     wait_until(lambda: keys()["neutron:ovn-metadata-sb-cfg"] == "41", "the heartbeat")
+    doorstep.stop()
+    assert keys()["neutron:ovn-metadata-sb-cfg"] == "-2"
 
 
 def test_a_clustered_southbound_database_fails_over(lab):

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 import ovs.poller
 
 from doorstep.agent import report, sources
+from doorstep.agent.health.bridge_record import BridgeRecord
 from doorstep.agent.health.monitor import Monitor
 from doorstep.agent.health.unserved_watch import UnservedWatch
 from doorstep.agent.host import watchdog
@@ -71,6 +72,7 @@ class Agent:
         self._reconciler = Reconciler(settings, self._directory, self._local.database, user)
         self.progress = report.Progress(settings)
         self._monitor, self._unserved = Monitor(lambda: self.progress), UnservedWatch()
+        self._bridge_record = BridgeRecord(self._local.database)
         self._metrics = Metrics(lambda: self.progress, self._monitor.nova.check)
         self._saver, self._notifier = report.Saver(self._directory), Notifier()
         self._has_switch = False
@@ -152,12 +154,15 @@ class Agent:
         return sum(plan.switch_ports[name].iface_id is None for name in plan.veths) if plan else 0
 
     def _tell_neutron(self) -> None:
-        verdict = self._monitor.verdict
-        if not (self._source and verdict and self._outcome.plan):
+        verdict, switch = self._monitor.verdict, self._applied[1]
+        if not (self._source and verdict and switch):
             return
         # While a stock agent has a part in serving, the liveness keys are that agent's.
-        if not (self._in_takeover or self._held_by_stock_agent() or Code.STOCK_AGENT in verdict.codes):
-            self._source.report_health(verdict.healthy and not self._stopping, at_once=self._stopping)
+        is_shared = self._in_takeover or self._held_by_stock_agent() or Code.STOCK_AGENT in verdict.codes
+        alive = None if is_shared or not self._outcome.plan else verdict.healthy and not self._stopping
+        self._source.announce(verdict.record, alive, self._stopping)
+        if self._source.driver == "ovs":
+            self._bridge_record.write(verdict.record, switch)
 
     def _is_takeover_running(self) -> bool:
         return self._directory.path.is_dir() and self._directory.is_running(paths.TAKEOVER_LOCK)
@@ -215,6 +220,7 @@ class Agent:
             starts=tuple((each.program.name, each.starts) for each in (proxy.daemon, responder.daemon)),
             reloads=proxy.reloads,
             switch=self._applied[1],
+            api_channels=self._applied[0].api_channels if self._applied[0] else None,
             unserved=self._unserved.overdue,
             limited=(
                 (Resource.OLD_WORKERS, proxy.old_workers.ended),

@@ -100,9 +100,7 @@ def _health(status: Status) -> Iterator[Metric]:
     yield _gauge("healthy", "1 when `doorstep status` would exit 0.", [], [[status.healthy]])
     codes = sorted({each.code for each in status.troubles})
     yield _gauge("trouble", "1 for each kind of trouble that is present.", ["code"], [(code, 1) for code in codes])
-    ready, planned = sum(port.ready for port in status.ports), len(status.planned)
-    counts = [("ready", ready), ("pending", planned - ready), ("skipped", len(status.ports) - planned)]
-    yield _gauge("ports", "Local ports, by state.", ["state"], counts)
+    yield _gauge("ports", "Local ports, by state.", ["state"], status.port_counts.items())
     yield _gauge("networks", "Networks with a local port.", [], [[len(status.networks)]])
 
 

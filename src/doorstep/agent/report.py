@@ -44,8 +44,9 @@ class Progress(Struct, frozen=True):
     # The agent has started each daemon, and reloaded HAProxy, this often.
     starts: tuple[tuple[str, int], ...] = ()
     reloads: int = 0
-    # The plan was made for this switch.
+    # The plan was made for this switch, and this record of the API's channels.
     switch: Switch | None = None
+    api_channels: str | None = None
     unserved: tuple[Skipped, ...] = ()
     # Each resource that the agent hands out was at its limit this often.
     limited: tuple[tuple[str, int], ...] = ()

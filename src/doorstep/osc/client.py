@@ -1,7 +1,8 @@
-"""Call the channels API over OpenStackClient's own session with Neutron."""
+"""Call Doorstep's API over OpenStackClient's own session with Neutron."""
 
 from collections.abc import Callable
 from typing import Any
+from urllib.parse import quote
 
 from openstack import exceptions as sdk_exceptions
 from osc_lib.exceptions import CommandError
@@ -9,6 +10,7 @@ from osc_lib.exceptions import CommandError
 _PATH = "/external-service-channels"
 _ONE = "external_service_channel"
 _MANY = "external_service_channels"
+_HOSTS = "/doorstep-hosts"
 _PRECONDITION_FAILED = 412
 _ATTEMPTS = 10
 
@@ -29,14 +31,7 @@ class Client:
         self._call("DELETE", f"{_PATH}/{channel_id}")
 
     def search(self, **filters: object) -> list[ChannelFields]:
-        found: list[ChannelFields] = []
-        query = {**filters, "sort_key": "name", "sort_dir": "asc"}
-        while True:
-            page = self._call("GET", _PATH, params=query)
-            found += page[_MANY]
-            if not any(link["rel"] == "next" for link in page.get(f"{_MANY}_links", ())):
-                return found
-            query["marker"] = found[-1]["id"]
+        return self._list(_PATH, _MANY, {**filters, "sort_key": "name", "sort_dir": "asc"})
 
     def find(self, name_or_id: str) -> ChannelFields:
         # Neutron drops an empty filter, and would list every channel.
@@ -64,6 +59,36 @@ class Client:
             if response.status_code != _PRECONDITION_FAILED:
                 break
         sdk_exceptions.raise_from_response(response)
+
+    def networks_with(self, channel_id: str) -> list[str]:
+        return [each["id"] for each in self._list("/networks", "networks", {_MANY: channel_id, "fields": "id"})]
+
+    def channel_state(self, channel_id: str) -> dict[str, Any] | None:
+        """Return None to a tenant, and where the plugin is too old to know."""
+        try:
+            return dict(self._call("GET", f"/doorstep-channel-states/{channel_id}")["doorstep_channel_state"])
+        except (sdk_exceptions.ForbiddenException, sdk_exceptions.NotFoundException):
+            return None
+
+    def hosts(self) -> list[dict[str, Any]]:
+        try:
+            return list(self._call("GET", _HOSTS)["doorstep_hosts"])
+        except sdk_exceptions.NotFoundException:
+            raise CommandError("This cloud has no fleet view: its doorstep service plugin is absent or old") from None
+
+    def host(self, name: str) -> dict[str, Any]:
+        if not name:
+            raise CommandError("The host's name is empty")
+        return dict(self._call("GET", f"{_HOSTS}/{quote(name, safe='')}")["doorstep_host"])
+
+    def _list(self, path: str, key: str, query: dict[str, object]) -> list[dict[str, Any]]:
+        found: list[dict[str, Any]] = []
+        while True:
+            page = self._call("GET", path, params=query)
+            found += page[key]
+            if not any(link["rel"] == "next" for link in page.get(f"{key}_links", ())):
+                return found
+            query["marker"] = found[-1]["id"]
 
     def _call(self, method: str, path: str, **options: Any) -> Any:
         response = self._network.request(path, method, **options)

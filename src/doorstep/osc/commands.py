@@ -9,6 +9,7 @@ from osc_lib.exceptions import CommandError
 
 from doorstep.osc import options
 from doorstep.osc.client import ChannelFields
+from doorstep.osc.hosts import Lines
 
 _FORMATS = {
     "backends": format_columns.ListColumn,
@@ -137,7 +138,7 @@ class List(command.Lister):
 
 
 class Show(command.ShowOne):
-    """Show a channel"""
+    """Show a channel, the networks where it is open and, to an admin, how it stands on the hosts"""
 
     def get_parser(self, prog_name: str) -> Any:
         parser = super().get_parser(prog_name)
@@ -145,7 +146,19 @@ class Show(command.ShowOne):
         return parser
 
     def take_action(self, arguments: argparse.Namespace) -> Any:
-        return _details(self.app.client_manager.doorstep.find(arguments.channel))
+        client = self.app.client_manager.doorstep
+        channel = client.find(arguments.channel)
+        channel["networks"] = Lines(sorted(client.networks_with(channel["id"])))
+        if state := client.channel_state(channel["id"]):
+            channel |= {
+                "hosts_in_force": state["in_force"],
+                "hosts_pending": len(state["pending"]),
+                "hosts_failing": len(state["failing"]),
+                "host_reasons": Lines(
+                    [f"{each['host']}: {each['reason']}" for each in state["failing"] + state["pending"]]
+                ),
+            }
+        return _details(channel)
 
 
 class _OnNetwork(command.Command):

@@ -9,6 +9,8 @@ from msgspec import Struct
 
 from doorstep.agent import report
 from doorstep.agent.health.nova_watch import NovaWatch
+from doorstep.agent.health.summary import summarise
+from doorstep.common.contracts import host_record
 from doorstep.common.contracts.report import Status
 from doorstep.common.contracts.troubles import Code
 from doorstep.common.health.examination import Examination
@@ -20,6 +22,8 @@ _USUAL_SECONDS, _CONFIRM_SECONDS, _POLL_SECONDS = 10.0, 2.0, 0.5
 class Verdict(Struct, frozen=True):
     healthy: bool
     codes: frozenset[Code]
+    # This is the host's record for the fleet view.
+    record: str
 
 
 class Monitor:
@@ -50,7 +54,7 @@ class Monitor:
     def _news(self) -> object:
         """A change in this is worth an examination at once."""
         progress = self._current()
-        return progress.outcome.plan is None, {each.code for each in progress.troubles}
+        return progress.outcome.plan is None, {each.code for each in progress.troubles}, progress.api_channels
 
     def _examine(self) -> bool:
         """Return False for a fault that is new. Repairs pass through faults, so it counts only if it stays."""
@@ -63,7 +67,7 @@ class Monitor:
         earlier, self._causes = self._causes, {*codes} or {each.port_id for each in status.planned if not each.ready}
         if not status.healthy and not (codes <= earlier and self._causes & earlier):
             return False
-        verdict = Verdict(status.healthy, codes)
+        verdict = Verdict(status.healthy, codes, host_record.encode(summarise(status, progress)))
         if self.verdict is None or (verdict.healthy, codes) != (self.verdict.healthy, self.verdict.codes):
             _log(status, progress)
         self.verdict = verdict

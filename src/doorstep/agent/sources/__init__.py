@@ -21,5 +21,5 @@ class Source(Protocol):
     def troubles(self) -> list[Trouble]:
         """Return what keeps the source from following changes."""
 
-    def report_health(self, healthy: bool, at_once: bool = False) -> None:
-        """Tell Neutron whether guests are served, where the driver has a way to. Only `at_once` blocks."""
+    def announce(self, record: str, alive: bool | None, stopping: bool) -> None:
+        """Tell Neutron how the host is, where the source has a way to. This blocks briefly when `stopping`."""

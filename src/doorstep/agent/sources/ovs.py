@@ -38,7 +38,7 @@ class OvsSource:
     def troubles(self) -> list[Trouble]:
         return []
 
-    def report_health(self, healthy: bool, at_once: bool = False) -> None:
+    def announce(self, record: str, alive: bool | None, stopping: bool) -> None:
         pass
 
 

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 
 from doorstep.common.config.settings import Settings
-from doorstep.common.contracts import liveness, paths, records
+from doorstep.common.contracts import host_record, liveness, paths, records
 from doorstep.common.contracts.devices import BRIDGE, OUTER_PATCH
 from doorstep.common.errors import DoorstepError, HostError, InputError
 from doorstep.common.model.switch import Interface, Switch
@@ -125,19 +125,30 @@ def _restore_liveness(
     settings: Settings, directory: StateDirectory, switch: Switch, say: Callable[[str], None]
 ) -> None:
     saved = directory.read(paths.EARLIER_LIVENESS)
-    running = stock_agent.find()
-    # That agent writes the very keys that Doorstep does, and they are its own again.
-    if saved is None or (running and running.program == stock_agent.METADATA_AGENT):
+    if saved is None and not (directory.path.is_dir() and (settings.driver or switch.default_driver) == "ovn"):
         return
-    earlier = dict.fromkeys((liveness.ID_KEY, liveness.HEARTBEAT_KEY))
-    if not running:
-        with contextlib.suppress(ValueError, TypeError):
-            earlier = {key: value for key, value in dict(json.loads(saved)).items() if key in liveness.KEYS}
+    earlier = _earlier_liveness(saved) if saved is not None else {}
+    changes = {**earlier, **dict.fromkeys((host_record.HOST_KEY, host_record.ANSWER_KEY))}
     try:
         with southbound.visit(settings.southbound, switch, _SWITCH_SECONDS) as (chassis_name, connection):
-            connection.transact([edit_map("Chassis_Private", [["name", "==", chassis_name]], "external_ids", earlier)])
+            connection.transact([edit_map("Chassis_Private", [["name", "==", chassis_name]], "external_ids", changes)])
     except DoorstepError as error:
-        raise HostError(
-            f"all is removed, but Neutron's liveness keys are not put back: {error}; run this again"
-        ) from None
-    say("put back Neutron's liveness keys")
+        if earlier:
+            raise HostError(
+                f"all is removed, but Neutron's liveness keys are not put back: {error}; run this again"
+            ) from None
+        # An agent that never reached the database must be removable too.
+        say(f"the fleet view may go on listing this host as stopped: {error}")
+    else:
+        say("put back Neutron's liveness keys" if earlier else "removed the host's record from the fleet view")
+
+
+def _earlier_liveness(saved: bytes) -> dict[str, str | None]:
+    running = stock_agent.find()
+    # That agent writes the very keys that Doorstep does, and they are its own again.
+    if running and running.program == stock_agent.METADATA_AGENT:
+        return {}
+    if not running:
+        with contextlib.suppress(ValueError, TypeError):
+            return {key: value for key, value in dict(json.loads(saved)).items() if key in liveness.KEYS}
+    return dict.fromkeys((liveness.ID_KEY, liveness.HEARTBEAT_KEY))

@@ -122,6 +122,11 @@ class Status(Report, frozen=True, kw_only=True):
     healthy: bool
 
     @property
+    def port_counts(self) -> dict[str, int]:
+        ready, planned = sum(port.ready for port in self.ports), len(self.planned)
+        return {"ready": ready, "pending": planned - ready, "skipped": len(self.ports) - planned}
+
+    @property
     def is_locally_healthy(self) -> bool:
         """An agent that has never reached the Southbound database has no plan, through no fault of its own."""
         is_up_to_date = self.in_sync or (not self.has_plan and bool(self.troubles))

@@ -18,6 +18,7 @@ from oslo_config import cfg
 
 from doorstep.common.contracts import records
 from doorstep.neutron import releases
+from doorstep.neutron.l2 import state_report
 from doorstep.neutron.l2.hold import Hold
 from doorstep.neutron.l2.local_ovsdb import LocalOvsdb
 from doorstep.neutron.l2.publisher import Publisher
@@ -69,10 +70,12 @@ class DoorstepExtension(l2_extension.L2AgentExtension):
         if self._publisher:
             self._publisher.refresh()
 
-    def _start(self, _resource: str, _event: str, _agent: Any, payload: Any = None) -> None:
+    def _start(self, _resource: str, _event: str, agent: Any, payload: Any = None) -> None:
         plugin_rpc = self._api.plugin_rpc
         try:
-            publisher = Publisher(LocalOvsdb(self._bridge), plugin_rpc.remote_resource_cache, self._hold)
+            local = LocalOvsdb(self._bridge)
+            state_report.extend_reports(agent.state_rpc, local.host_record)
+            publisher = Publisher(local, plugin_rpc.remote_resource_cache, self._hold)
             for resource in (resources.PORT, resources.NETWORK, resources.SUBNET):
                 for event in (events.AFTER_UPDATE, events.AFTER_DELETE):
                     registry.subscribe(publisher.cache_changed, resource, event)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from doorstep.common.contracts import records
+from doorstep.common.contracts.host_record import HOST_BRIDGE, HOST_KEY
 from doorstep.neutron import ovsdb
 
 # Neutron joins a trunk's bridge to br-int with patch ports, whose names say what they are.
@@ -60,6 +61,12 @@ class LocalOvsdb:
     def read(self) -> Contents:
         contents: Contents = ovsdb.transact(self._api, self._contents)
         return contents
+
+    def host_record(self) -> str | None:
+        """Read it without a transaction, which would hold the agent's report while the database is away."""
+        with self._api.ovsdb_connection.lock:
+            found = (row.external_ids.get(HOST_KEY) for row in self._rows("Bridge") if row.name == HOST_BRIDGE)
+            return next(found, None)
 
     def write(self, facts: Mapping[uuid.UUID, str | None], channels: str | None) -> None:
         """Set or remove these rows' facts, and set the channels if given, in one transaction."""

@@ -16,6 +16,11 @@ RESOURCE_NAME = "external_service_channel"
 COLLECTION_NAME = "external_service_channels"
 NETWORK_ATTRIBUTE = COLLECTION_NAME
 
+# The fleet view is an extension of its own, so that a client can tell whether a server has it.
+FLEET_ALIAS = "doorstep-fleet"
+HOSTS, CHANNEL_STATES = "doorstep-hosts", "doorstep-channel-states"
+HOST, CHANNEL_STATE = "doorstep_host", "doorstep_channel_state"
+
 # Only admins see these keys of the channels file. Each has the value that means "not set".
 # The channel model validates them, so they have no validators here.
 PRIVATE_SETTINGS: dict[str, object] = {

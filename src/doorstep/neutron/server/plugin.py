@@ -32,7 +32,7 @@ class Delivery(Protocol):
 @registry.has_registry_receivers
 @resource_extend.has_resource_extenders
 class ChannelsPlugin(base.ServicePluginBase):
-    supported_extension_aliases = (api.ALIAS,)
+    supported_extension_aliases = (api.ALIAS, api.FLEET_ALIAS)
 
     # Neutron reads these under their mangled names.
     __native_pagination_support = True

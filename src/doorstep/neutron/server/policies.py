@@ -10,6 +10,7 @@ _ADMIN = "rule:admin_only"
 _NETWORK_OWNER = f"{_ADMIN} or (role:member and project_id:%(project_id)s)"
 _CHANNELS = f"/{api.ALIAS}"
 _CHANNEL = f"{_CHANNELS}/{{id}}"
+_HOSTS = f"/{api.HOSTS}"
 
 
 def _rule(name: str, check: str, description: str, method: str, *paths: str) -> Any:
@@ -44,5 +45,12 @@ def list_rules() -> list[Any]:
             _NETWORK_OWNER,
             "Open and close channels on a network",
             *("PUT", "/networks/{id}"),
+        ),
+        _rule(f"get_{api.HOST}", _ADMIN, "See Doorstep on each host", "GET", _HOSTS, f"{_HOSTS}/{{host}}"),
+        _rule(
+            f"get_{api.CHANNEL_STATE}",
+            _ADMIN,
+            "See on which hosts a channel is in force",
+            *("GET", f"/{api.CHANNEL_STATES}/{{id}}"),
         ),
     ]

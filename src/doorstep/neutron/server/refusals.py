@@ -32,3 +32,7 @@ class ChannelInUse(exceptions.InUse):
 
 class ChannelNotOffered(exceptions.Conflict):
     message = "Channel %(name)s is not offered to project %(project_id)s, which owns the network."
+
+
+class HostNotFound(exceptions.NotFound):
+    message = "Host %(host)s could not be found."

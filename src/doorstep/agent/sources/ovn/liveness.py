@@ -1,4 +1,4 @@
-"""Shows this host in Neutron's agent list, by the keys that the stock metadata agent writes."""
+"""Show this host in the fleet view, and in Neutron's agent list by the keys that the stock metadata agent writes."""
 
 import contextlib
 import json
@@ -7,6 +7,7 @@ import time
 import uuid
 
 from doorstep.common.contracts import paths
+from doorstep.common.contracts.host_record import ANSWER_KEY, HOST_KEY, STOPPED
 from doorstep.common.contracts.liveness import BRIDGE_KEY, DEAD, HEARTBEAT_KEY, ID_KEY, KEYS, OVN_AGENT_KEYS
 from doorstep.common.errors import HostError
 from doorstep.common.ovsdb.database import Database, edit_map, is_row
@@ -35,31 +36,34 @@ class Liveness:
         self._due: float | None = None
         self._registered = False
 
-    def beat(self, bridge: str, healthy: bool, at_once: bool) -> None:
-        """Have Neutron list the agent as alive exactly while the host is healthy."""
+    def announce(self, record: str, alive: bool | None, stopping: bool, bridge: str) -> None:
+        """Keep the host's record current, and have Neutron list the agent as `alive`, unless that is None."""
         rows = self._database.rows
         if not (self._database.connected and rows["Chassis_Private"] and rows["SB_Global"]):
             return
         [(key, chassis), *_], [root, *_] = rows["Chassis_Private"].items(), rows["SB_Global"].values()
-        present = chassis["external_ids"]
-        heartbeat = str(root["nb_cfg"]) if healthy else DEAD
-        wanted: dict[str, str | None] = {ID_KEY: self._agent_id, BRIDGE_KEY: bridge, HEARTBEAT_KEY: heartbeat}
-        if not self._registered:
-            wanted |= dict.fromkeys(OVN_AGENT_KEYS)
+        present, nb_cfg = chassis["external_ids"], str(root["nb_cfg"])
+        wanted: dict[str, str | None] = {HOST_KEY: record, ANSWER_KEY: STOPPED if stopping else nb_cfg}
+        if alive is not None:
+            wanted |= {ID_KEY: self._agent_id, BRIDGE_KEY: bridge, HEARTBEAT_KEY: nb_cfg if alive else DEAD}
+            if not self._registered:
+                wanted |= dict.fromkeys(OVN_AGENT_KEYS)
         if all(present.get(name) == value for name, value in wanted.items()):
-            self._due, self._registered = None, True
+            self._due, self._registered = None, alive is not None
             return
         now = time.monotonic()
         if self._due is None:
-            self._due = now + (random.uniform(0, _MOST_JITTER_SECONDS) if self._registered else 0)
-        if at_once or now >= self._due:
+            is_news_to_all = present.get(ANSWER_KEY, STOPPED) != STOPPED
+            self._due = now + (random.uniform(0, _MOST_JITTER_SECONDS) if is_news_to_all else 0)
+        if stopping or now >= self._due:
             self._due = now + _RETRY_SECONDS
-            self._remember(present)
             edits = [edit_map("Chassis_Private", is_row(key), "external_ids", wanted)]
-            if not healthy:
+            if alive is not None:
+                self._remember(present)
+            if alive is False and present.get(HEARTBEAT_KEY) != DEAD:
                 # Neutron would wait until this time is agent_down_time old. ovn-controller sets it at the next nb_cfg.
                 edits.append({"op": "update", "table": "Chassis_Private", "where": is_row(key), "row": _NEVER})
-            if at_once:
+            if stopping:
                 with contextlib.suppress(HostError):
                     self._database.transact(edits, _LAST_WORD_SECONDS)
             else:
@@ -67,7 +71,7 @@ class Liveness:
 
     def _written(self, results: object) -> None:
         if results is not None:
-            self._due, self._registered = None, True
+            self._due = None
 
     def _remember(self, present: dict[str, str]) -> None:
         """Save the keys as they are, so that `doorstep cleanup` can put them back."""

@@ -60,9 +60,9 @@ class OvnSource:
         message = f"no connection to the Southbound database at {self._database.remotes}; known ports are served"
         return [] if self._database.connected else [Trouble(Code.SOUTHBOUND_AWAY, message, self._database.remotes)]
 
-    def report_health(self, healthy: bool, at_once: bool = False) -> None:
-        if self._settings.report_liveness:
-            self._liveness.beat(self._switch.integration_bridge, healthy, at_once)
+    def announce(self, record: str, alive: bool | None, stopping: bool) -> None:
+        listed = alive if self._settings.report_liveness else None
+        self._liveness.announce(record, listed, stopping, self._switch.integration_bridge)
 
     def _chassis(self) -> int | None:
         return next(iter(self._database.rows["Chassis"]), None)
