@@ -8,6 +8,7 @@ import http.server
 import ipaddress
 import json
 import shutil
+import signal
 import subprocess
 import threading
 import uuid
@@ -16,7 +17,7 @@ from dataclasses import dataclass
 from lab.agent import SECRET, write_ini
 from lab.guest import Answer
 from lab.openstack.venvs import INSIDE, NOVA
-from lab.system import run
+from lab.system import kill, run
 
 
 @dataclass(frozen=True)
@@ -32,12 +33,12 @@ class Nova:
     `cache_seconds` is Nova's own cache of each instance. With `wait=False`, call `wait` before use.
     """
 
-    def __init__(self, lab, neutron=None, workers=1, cache_seconds=15, wait=True, signed_identities=True):
+    def __init__(self, lab, neutron=None, workers=1, cache_seconds=15, wait=True):
         self.lab = lab
         self.address, self.port = lab.address, lab.free_port()
         self.directory = lab.folder(lab.unique("nova"))
         self._neutron_url = neutron.url if neutron else _serve_empty_neutron(lab)
-        self._cache_seconds, self._signed_identities = cache_seconds, signed_identities
+        self._cache_seconds, self._neutron_options = cache_seconds, {}
         shutil.copytree(NOVA.cached("databases", self._migrate), self.directory, dirs_exist_ok=True)
         config_file = self._configure(self.directory)
         self.server = lab.daemon(
@@ -54,6 +55,12 @@ class Nova:
         self.server.wait_until(lambda: self.lab.is_listening(self.port), "Nova to listen", 180)
         if self._request("GET", "/", None, {}).status != 200:
             raise RuntimeError(f"Nova does not answer:\n{self.server.output()[-4000:]}")
+
+    def reconfigure(self, **options):
+        """Change Nova's [neutron] section, and have its workers replaced. Requests wait for the new ones."""
+        self._neutron_options |= options
+        self._configure(self.directory)
+        kill(self.server.pid, signal.SIGHUP)
 
     def add_instance(
         self, instance_id=None, project_id=None, name="vm", user_data=None, keys=None, metadata=None, ports=()
@@ -101,10 +108,11 @@ class Nova:
             "database": {"connection": f"sqlite:///{directory}/main.db"},
             "api_database": {"connection": f"sqlite:///{directory}/api.db"},
             "neutron": {
-                "service_metadata_proxy": self._signed_identities,
+                "service_metadata_proxy": True,
                 "metadata_proxy_shared_secret": SECRET,
                 "auth_type": "none",
                 "endpoint_override": self._neutron_url,
+                **self._neutron_options,
             },
         }
         write_ini(directory / "nova.conf", sections)

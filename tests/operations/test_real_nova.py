@@ -30,6 +30,6 @@ def test_a_wrong_secret_and_an_unknown_instance_are_told_apart(lab):
     # With only an instance that Nova does not know, Nova must show that it reads the signed identity.
     site.cloud.destroy(known)
     wait_until(lambda: not site.port_report(known) and doorstep.status()["healthy"], "the host to be healthy", 60)
-    doorstep.configure({"DEFAULT": {"nova_metadata_port": Nova(lab, signed_identities=False).port}})
-    wait_until(lambda: "service_metadata_proxy" in doorstep.command("status").stdout, "the trouble", 60)
+    site.nova.reconfigure(service_metadata_proxy=False)
+    wait_until(lambda: "service_metadata_proxy" in doorstep.command("status").stdout, "the trouble", 180)
     assert "service_metadata_proxy" in doorstep.command("rehearse").stdout

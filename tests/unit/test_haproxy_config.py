@@ -50,6 +50,7 @@ def test_the_map_has_each_field_where_the_configuration_reads_it():
         f"{INSTANCES[0]},p,port0",
         INSTANCES[0],
         plan.ports["port0"].entry.share,
+        "",
     ]
     assert MapEntry.decode(value).encode() == value
 

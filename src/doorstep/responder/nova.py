@@ -1,20 +1,30 @@
 """Asks Nova through HAProxy, which owns TLS, health checks and the queue."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import aiohttp
 from aiohttp import web
 from yarl import URL
 
 from doorstep.common.contracts import paths
-from doorstep.common.contracts.proxy import AWAY, GAVE_UP, GUEST_HEADER, RETRY_HEADER, TURN_HEADER
+from doorstep.common.contracts.proxy import (
+    AWAY,
+    GAVE_UP,
+    GUEST_HEADER,
+    REFUSED_BOTH,
+    RETRY_HEADER,
+    SECOND_SIGNATURE_HEADER,
+    SIGNATURE_HEADER,
+    TURN_HEADER,
+)
 from doorstep.responder.answers import gave_up
 from doorstep.responder.retries import Backoff, Budget
+from doorstep.responder.signatures import Signatures
 
 _PER_HOP = frozenset(
     ("connection", "content-length", "keep-alive", "transfer-encoding", GUEST_HEADER.lower(), TURN_HEADER.lower())
-)
+) | {SIGNATURE_HEADER.lower(), SECOND_SIGNATURE_HEADER.lower()}
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +40,7 @@ class Document:
 class NovaClient:
     def __init__(self) -> None:
         self._budget = Budget()
+        self._signatures = Signatures()
         self._session = aiohttp.ClientSession(
             # The responder's working directory is HAProxy's root.
             connector=aiohttp.UnixConnector(paths.NOVA_SOCKET, force_close=True, limit=0),
@@ -45,6 +56,8 @@ class NovaClient:
             # One of our own attempts has come back round.
             return gave_up()
         document = await self.fetch(request, request.method, request.raw_path, has_failed=True)
+        if document and document.status == 403:
+            document = replace(document, status=REFUSED_BOTH)
         return document.response() if document else gave_up()
 
     async def fetch(
@@ -54,7 +67,21 @@ class NovaClient:
 
         Anything but a GET is repeated only while it is certain not to have reached Nova.
         """
+        first, second = request.headers.get(SIGNATURE_HEADER, ""), request.headers.get(SECOND_SIGNATURE_HEADER)
+        turn = int(request.headers.get(TURN_HEADER) or random.getrandbits(16))
+        document = None
+        for signed in self._signatures.in_turn(first, second, first_was_sent=has_failed and method in ("GET", "HEAD")):
+            # With two secrets, the likely failure is a refusal, and then there is nothing to wait for.
+            document = await self._fetch_signed(request, method, target, signed, turn, has_failed and not second)
+            if document is None or document.status != 403:
+                break
+        return document
+
+    async def _fetch_signed(
+        self, request: web.BaseRequest, method: str, target: str, signed: str, first_turn: int, has_failed: bool
+    ) -> Document | None:
         headers = [(name, value) for name, value in request.headers.items() if name.lower() not in _PER_HOP]
+        headers.append((SIGNATURE_HEADER, signed))
         path, _, query = target.partition("?")
         if not path.startswith("/"):
             path = request.rel_url.raw_path
@@ -65,9 +92,10 @@ class NovaClient:
         backoff = Backoff(self._budget, vm)
         if has_failed and not await backoff.wait(reached_nova=False):
             return None
-        first_turn = int(request.headers.get(TURN_HEADER) or random.getrandbits(16))
         while True:
-            turn = [(TURN_HEADER, str(first_turn + backoff.retries))] if backoff.retries else []
+            # The other signature must go to the server that refused the first.
+            is_steered = backoff.retries or SECOND_SIGNATURE_HEADER in request.headers
+            turn = [(TURN_HEADER, str(first_turn + backoff.retries))] if is_steered else []
             try:
                 async with self._session.request(
                     method, url, headers=headers + turn, data=body or None, allow_redirects=False

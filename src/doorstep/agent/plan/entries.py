@@ -32,9 +32,11 @@ def _vm_key(instance_id: str, vouched: bool, port_id: str) -> str:
     return f"vm-{instance_id}" if vouched else f"port-{port_id}"
 
 
-def map_entries(port: Port, slots: Sequence[Slot], has_aliases: bool, has_trunks: bool, secret: str) -> dict[str, str]:
+def map_entries(
+    port: Port, slots: Sequence[Slot], has_aliases: bool, has_trunks: bool, secrets: Sequence[str]
+) -> dict[str, str]:
     route = Route.NO_INSTANCE if not port.instance_id else Route.WITH_TRUNKS if has_trunks else Route.DIRECT
-    signed = signature(secret, port.instance_id) if port.instance_id else ""
+    signed = [signature(secret, port.instance_id) if port.instance_id else "" for secret in secrets]
     addresses = {slot_prefix(slot.number, slot.address): slot.address for slot in slots}
     if has_aliases:
         addresses |= {alias_prefix(slot.number, address): address for address, slot in sources_of(port, slots).items()}
@@ -43,7 +45,8 @@ def map_entries(port: Port, slots: Sequence[Slot], has_aliases: bool, has_trunks
             **port.identity_fields(),
             key=guest_key(slots),
             route=route,
-            signature=signed,
+            signature=signed[0],
+            second_signature="".join(signed[1:]),
             address=address,
             proxy_identity=port.proxy_id(),
         ).encode()

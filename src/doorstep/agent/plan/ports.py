@@ -59,7 +59,7 @@ def plan_ports(
     snapshot: Snapshot, switch: Switch, settings: Settings, pool: SlotPool, cache: PortCache
 ) -> PlannedPorts:
     ports, skipped = _admit(snapshot.ports, settings.subports_inherit)
-    bridge, secret = switch.integration_bridge, settings.nova.secret
+    bridge, secrets = switch.integration_bridge, settings.nova.secrets
     needs = [cache.get(port.port_id, _needs, port, bridge) for port in shares.with_shares(ports, snapshot.ports, cache)]
     if refused := shares.over_their_share([(each.port, each.owners.values()) for each in needs], pool.assigned):
         skipped |= {port.port_id: port.skipped(shares.OVER_SHARE) for port in ports if port.port_id in refused}
@@ -83,7 +83,7 @@ def plan_ports(
         else:
             ofports = ofport(each.attachment.outer), ofport(each.attachment.inner), ofport(GATEWAY_PORT)
             has_trunks = each.vm in trunks
-            plans[port_id] = cache.get(port_id, _plan_port, each, nics[port_id], numbers, ofports, has_trunks, secret)
+            plans[port_id] = cache.get(port_id, _plan_port, each, nics[port_id], numbers, ofports, has_trunks, secrets)
     return PlannedPorts(plans, skipped, pool, trunks)
 
 
@@ -119,7 +119,7 @@ def _plan_port(
     numbers: tuple[int | None, ...],
     ofports: tuple[int | None, ...],
     has_trunks: bool,
-    secret: str,
+    secrets: tuple[str, ...],
 ) -> PortPlan:
     port, (outer, inner, gateway) = needs.port, ofports
     wanted = zip(needs.owners.items(), numbers, strict=True)
@@ -141,7 +141,7 @@ def _plan_port(
         attachment=needs.attachment,
         key=entries.guest_key(slots),
         entry=entries.guest_entry(port, slots),
-        map_entries=entries.map_entries(port, slots, bool(nic.number), has_trunks, secret),
+        map_entries=entries.map_entries(port, slots, bool(nic.number), has_trunks, secrets),
         routes={} if mtu == USUAL_MTU else {slot_prefix(each.number, each.address): mtu for each in slots},
         flows=flows,
         steering=steered,

@@ -237,6 +237,8 @@ class _Trace:
         status = None
         if not backends.are_all_down(servers):
             status = probe.ask_nova(self._directory, instance_id, project_id, self._entry.signature)
+        if status == 403 and self._entry.second_signature:
+            status = probe.ask_nova(self._directory, instance_id, project_id, self._entry.second_signature)
         if status is None:
             remedy = "check Nova's metadata API, and nova_metadata_host, nova_metadata_port and the TLS options"
             raise BrokenError(f"Nova does not answer: {backends.describe(servers) or 'it has no address'}", remedy)

@@ -52,7 +52,7 @@ def rehearse(settings: Settings) -> Rehearsal:
 def _ask_nova(
     settings: Nova, instances: list[Instance]
 ) -> tuple[dict[Instance, int | None], Trouble | None, list[str]]:
-    client, secrets = NovaClient(settings), [settings.secret]
+    client, secrets = NovaClient(settings), settings.secrets
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         statuses = dict(
             zip(instances, pool.map(partial(nova.signed_status, client.ask, secrets), instances), strict=True)

@@ -227,6 +227,7 @@ def _nova(read: _Reader) -> Nova:
     return Nova(
         endpoints=tuple(dict.fromkeys(endpoints)),
         secret=read.raw("DEFAULT", "metadata_proxy_shared_secret") or "",
+        second_secret=read.raw("doorstep", "second_shared_secret") or None,
         tls=read.required("DEFAULT", "nova_metadata_protocol", _one_of("http", "https")) == "https",
         insecure=read.raw("DEFAULT", "nova_metadata_insecure"),
         ca_file=read.optional("DEFAULT", "auth_ca_cert", _path),

@@ -43,6 +43,11 @@ OPTIONS: dict[str, list[Any]] = {
     ],
     "doorstep": [
         cfg.StrOpt("driver", help="`ovn` or `ovs`. If unset, `ovn` where the local OVSDB has `ovn-remote`."),
+        cfg.StrOpt(
+            "second_shared_secret",
+            secret=True,
+            help="Tried when Nova refuses `metadata_proxy_shared_secret`. Set it only while you rotate that secret.",
+        ),
         cfg.StrOpt("metadata_dir", help="Serve instances from this folder, without Nova."),
         cfg.StrOpt("channels_file", help="Local channel definitions, applied when the file changes."),
         cfg.StrOpt(

@@ -18,6 +18,11 @@ class Nova:
     server_name: str | None
     concurrency: int
     check_interval: int
+    second_secret: str | None = field(default=None, repr=False)
+
+    @property
+    def secrets(self) -> tuple[str, ...]:
+        return (self.secret, self.second_secret) if self.second_secret else (self.secret,)
 
     @property
     def verified_by_address(self) -> list[Endpoint]:

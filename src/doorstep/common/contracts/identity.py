@@ -63,6 +63,7 @@ class Field(IntEnum):
     PROXY_IDENTITY = 9
     CONFIRMED_INSTANCE_ID = 10
     SHARE = 11
+    SECOND_SIGNATURE = 12
 
 
 _FIELD_NAMES = [field.name.lower() for field in Field]
@@ -78,6 +79,8 @@ class MapEntry(Identity, frozen=True, kw_only=True):
     # This is the guest's own address, for which the slot stands.
     address: str
     proxy_identity: str
+    # This is set only while the shared secret is being rotated.
+    second_signature: str = ""
 
     def encode(self) -> str:
         return "|".join([getattr(self, name) or "" for name in _FIELD_NAMES])

@@ -16,6 +16,15 @@ AWAY = (502, 503, 504, GAVE_UP)
 HOLD_SECONDS = 7.0
 MAX_WAIT_SECONDS = 300
 
+SIGNATURE_HEADER = "X-Instance-ID-Signature"
+# While the shared secret is being rotated, HAProxy adds the other secret's signature in this header.
+SECOND_SIGNATURE_HEADER = "X-Doorstep-Second-Signature"
+# HAProxy then retries a 403, so the responder says with this status that Nova refused both.
+REFUSED_BOTH = 598
+# The two signatures are tried in this order. Behind one address, some of Nova's servers may have each
+# secret, and plain alternation could keep missing in step with a round robin.
+SIGNATURE_ORDER = (0, 1, 1, 0, 0, 1, 1, 0, 0, 1)
+
 
 class Resource(StrEnum):
     """A metric counts how often each of these was at its limit."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from doorstep.common.contracts.identity import signature
+from doorstep.common.contracts.proxy import SIGNATURE_ORDER
 from doorstep.common.contracts.report import PlannedPort
 from doorstep.common.contracts.troubles import Code, Trouble
 
@@ -18,7 +19,7 @@ IGNORES_IDENTITY = Trouble(
     Code.NOVA_REFUSING,
     "Nova's address answers 404, signed or not; check the address, and [neutron] service_metadata_proxy in Nova",
 )
-_MOST_ASKED = 5
+_MOST_ASKED, _MOST_SIGNED = 5, 6
 # This takes an instance ID, a project ID and a signature, and returns the status, or None for no answer.
 Ask = Callable[[str, str, str | None], int | None]
 
@@ -61,7 +62,8 @@ def judge(ask: Ask, secrets: Sequence[str], instances: Sequence[Instance]) -> Tr
 
 def signed_status(ask: Ask, secrets: Sequence[str], instance: Instance) -> int | None:
     """Return what the instance's guest would get."""
-    statuses = (ask(instance.id, instance.project_id, signature(secret, instance.id)) for secret in secrets)
+    order = SIGNATURE_ORDER[:_MOST_SIGNED] if len(secrets) > 1 else (0,)
+    statuses = (ask(instance.id, instance.project_id, signature(secrets[each], instance.id)) for each in order)
     return next((status for status in statuses if status != 403), 403)
 
 

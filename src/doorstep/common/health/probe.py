@@ -7,7 +7,7 @@ from functools import partial
 
 from doorstep.common.config.settings import Nova
 from doorstep.common.contracts import paths
-from doorstep.common.contracts.proxy import AWAY, GUEST_HEADER
+from doorstep.common.contracts.proxy import AWAY, GUEST_HEADER, SIGNATURE_HEADER
 from doorstep.common.contracts.report import PlannedPort
 from doorstep.common.contracts.table import Counters
 from doorstep.common.contracts.troubles import Trouble
@@ -22,7 +22,7 @@ NOVA_SECONDS = 10.0
 
 
 def check_nova(directory: StateDirectory, settings: Nova, ports: Sequence[PlannedPort], _: object) -> Trouble | None:
-    return nova.judge(partial(ask_nova, directory), [settings.secret], nova.sample(ports))
+    return nova.judge(partial(ask_nova, directory), settings.secrets, nova.sample(ports))
 
 
 def ask_nova(directory: StateDirectory, instance_id: str, project_id: str, signed: str | None) -> int | None:
@@ -37,7 +37,7 @@ def ask_nova(directory: StateDirectory, instance_id: str, project_id: str, signe
 
 def identity_headers(instance_id: str, project_id: str, signed: str | None) -> dict[str, str]:
     identity = {"X-Instance-ID": instance_id, "X-Tenant-ID": project_id}
-    return identity | ({"X-Instance-ID-Signature": signed} if signed else {})
+    return identity | ({SIGNATURE_HEADER: signed} if signed else {})
 
 
 def status_of(client: http.client.HTTPConnection, headers: Mapping[str, str]) -> int:

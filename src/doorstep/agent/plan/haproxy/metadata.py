@@ -6,7 +6,7 @@ from doorstep.agent.snapshot import Services
 from doorstep.common.config.settings import Settings
 from doorstep.common.contracts import paths
 from doorstep.common.contracts.identity import Field, Route
-from doorstep.common.contracts.proxy import AWAY, GUEST_HEADER, MAX_WAIT_SECONDS
+from doorstep.common.contracts.proxy import AWAY, GUEST_HEADER, MAX_WAIT_SECONDS, SECOND_SIGNATURE_HEADER
 
 # Line, headers and body together. Nova's only POST is a password of about 1 KiB.
 MAX_REQUEST_BYTES = 16384
@@ -39,6 +39,7 @@ def metadata_sections(services: Services, environment: Environment) -> list[str]
 
 def _frontend(settings: Settings, environment: Environment) -> str:
     route = field(Field.ROUTE, "txn")
+    second_signature = f"http-request add-header {SECOND_SIGNATURE_HEADER} %[{field(Field.SECOND_SIGNATURE, 'txn')}]"
     # Closing on bytes that are still arriving would reset the connection, so the answer waits for them.
     too_large = f'tarpit status 413 {_TEXT} string "The request is over {MAX_REQUEST_BYTES} bytes.\\n"'
     lines = [
@@ -72,6 +73,7 @@ def _frontend(settings: Settings, environment: Environment) -> str:
         f"http-request add-header X-Instance-ID %[{field(Field.INSTANCE_ID, 'txn')}]",
         f"http-request add-header X-Tenant-ID %[{field(Field.PROJECT_ID, 'txn')}]",
         f"http-request add-header X-Instance-ID-Signature %[{field(Field.SIGNATURE, 'txn')}]",
+        *([second_signature] if settings.nova.second_secret else []),
         "http-request add-header X-Forwarded-For %[var(sess.address)]",
         f"http-response return status 503 {_UNAVAILABLE} if {{ status {' '.join(map(str, AWAY))} }}",
         *(f"http-error status {status} {_UNAVAILABLE}" for status in (502, 503, 504)),

@@ -9,7 +9,7 @@ from doorstep.agent.plan.haproxy import tls
 from doorstep.agent.plan.haproxy.syntax import PATIENT, Environment, jail_bind, section
 from doorstep.agent.snapshot import Servers, Services
 from doorstep.common.contracts import paths
-from doorstep.common.contracts.proxy import HOLD_SECONDS, RETRY_HEADER, TURN_HEADER
+from doorstep.common.contracts.proxy import HOLD_SECONDS, REFUSED_BOTH, RETRY_HEADER, TURN_HEADER
 
 PAUSE_SERVER = f"server pause unix@/{paths.PAUSE_SOCKET}"
 _PAUSE_MS = 250
@@ -19,13 +19,13 @@ _CONNECT_SECONDS = 2
 _DOWN_RANK = 2**32
 
 
-def persistent() -> list[str]:
+def persistent(*also_retried: str) -> list[str]:
     return [
         "balance first",
         "http-reuse always",
         "option redispatch 1",
         f"retries {_RETRIES}",
-        "retry-on conn-failure empty-response junk-response 502 503 504",
+        " ".join(["retry-on conn-failure empty-response junk-response 502 503 504", *also_retried]),
         "http-request disable-l7-retry unless METH_GET",
     ]
 
@@ -75,7 +75,8 @@ def nova_servers(services: Services) -> dict[str, str]:
 def _nova(services: Services) -> str:
     nova, timeouts = services.settings.nova, services.settings.timeouts
     lines = [
-        *persistent(),
+        *(persistent("403") if nova.second_secret else persistent()),
+        f"http-response set-status 403 if {{ status {REFUSED_BOTH} }}",
         # The responder counts its own retries, and must see whether Nova got each.
         f"http-request disable-l7-retry if {{ req.hdr({RETRY_HEADER}) -m found }}",
         # A server that is down still gets the requests that are sent to it by name.
@@ -92,6 +93,8 @@ def _nova(services: Services) -> str:
         "http-check expect ! status 502-504",
         # A VM with few places goes ahead of a greedy one in the queue.
         "http-request set-priority-class sc2_conn_cur,sub(1)",
+        # HAProxy cannot repeat a POST, so while there are two secrets the responder sends it.
+        *([f"use-server hold unless METH_GET || {{ req.hdr({RETRY_HEADER}) -m found }}"] if nova.second_secret else []),
         *_choose_server(services.nova_servers),
         f"server hold unix@/{paths.RETRY_SOCKET}",
         PAUSE_SERVER,
