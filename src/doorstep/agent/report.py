@@ -1,4 +1,4 @@
-"""Turns what the agent knows into its report, serves that, and saves it."""
+"""Turn what the agent knows into its report, serves that, and saves it."""
 
 import contextlib
 import logging

@@ -1,4 +1,4 @@
-"""Runs `doorstep takeover`, `doorstep rollback` and `doorstep cleanup`."""
+"""Run `doorstep takeover`, `doorstep rollback` and `doorstep cleanup`."""
 
 import argparse
 

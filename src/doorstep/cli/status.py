@@ -1,4 +1,4 @@
-"""Runs `doorstep status`."""
+"""Run `doorstep status`."""
 
 import argparse
 from collections import Counter

@@ -1,4 +1,4 @@
-"""Asks Nova through HAProxy, which owns TLS, health checks and the queue."""
+"""Ask Nova through HAProxy, which owns TLS, health checks and the queue."""
 
 import random
 from dataclasses import dataclass, replace

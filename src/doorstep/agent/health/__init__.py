@@ -1,1 +1,1 @@
-"""Keeps the agent's own judgement of its host current, for the log, the metrics and Neutron."""
+"""Keep the agent's own judgement of its host current, for the log, the metrics and Neutron."""

@@ -1,4 +1,4 @@
-"""On the ovs driver, leaves the host's record where Neutron's OVS agent finds it."""
+"""On the ovs driver, leave the host's record where Neutron's OVS agent finds it."""
 
 import contextlib
 import socket

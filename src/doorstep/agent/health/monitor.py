@@ -1,4 +1,4 @@
-"""Examines the host from a thread of its own, and logs each change of health once."""
+"""Examine the host from a thread of its own, and log each change of health once."""
 
 import logging
 import threading

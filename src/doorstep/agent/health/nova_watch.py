@@ -1,4 +1,4 @@
-"""Asks Nova only when there is a reason, since every host does so and each question costs Nova its databases.
+"""Ask Nova only when there is a reason, since every host does so and each question costs Nova its databases.
 
 Guests' own requests give the reason: an error among their answers. They do not give the verdict,
 because any guest can draw a 404 or a 500 from a healthy Nova.

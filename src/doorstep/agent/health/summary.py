@@ -1,4 +1,4 @@
-"""Sums an examination up as the host's record for the fleet view. No I/O."""
+"""Sum an examination up as the host's record for the fleet view. No I/O."""
 
 import contextlib
 from collections import defaultdict

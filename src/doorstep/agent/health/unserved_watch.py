@@ -1,4 +1,4 @@
-"""Turns guests that stay unserved into troubles."""
+"""Turn guests that stay unserved into troubles."""
 
 import time
 from collections import defaultdict

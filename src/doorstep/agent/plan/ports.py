@@ -1,4 +1,4 @@
-"""Plans each port: its slots, attachment, flows, and entries for HAProxy and the responder."""
+"""Plan each port: its slots, attachment, flows, and entries for HAProxy and the responder."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Finds the running guests that go without metadata through no fault of their own. No I/O."""
+"""Find the running guests that go without metadata through no fault of their own. No I/O."""
 
 from collections.abc import Container, Mapping
 

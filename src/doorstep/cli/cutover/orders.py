@@ -1,4 +1,4 @@
-"""The operator's commands that start one agent and stop the other."""
+"""Run the operator's commands that start one agent and stop the other."""
 
 import shlex
 import subprocess

@@ -1,4 +1,4 @@
-"""Hands a host's guests back to the stock agent.
+"""Hand a host's guests back to the stock agent.
 
 That agent starts first. Doorstep gives each network up as the stock agent attaches to it, so guests
 do not wait for its whole start.

@@ -1,4 +1,4 @@
-"""Finds those of Doorstep's systemd units that would start at the next boot."""
+"""Find those of Doorstep's systemd units that would start at the next boot."""
 
 from pathlib import Path
 

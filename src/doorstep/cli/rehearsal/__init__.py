@@ -1,1 +1,1 @@
-"""Works out what Doorstep would do on this host, and changes nothing."""
+"""Work out what Doorstep would do on this host, and change nothing."""

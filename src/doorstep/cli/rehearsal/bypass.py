@@ -1,4 +1,4 @@
-"""Notices guests whose packets never pass this host's Open vSwitch."""
+"""Notice guests whose packets never pass this host's Open vSwitch."""
 
 import contextlib
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Runs `doorstep rehearse`."""
+"""Run `doorstep rehearse`."""
 
 import argparse
 from concurrent.futures import ThreadPoolExecutor

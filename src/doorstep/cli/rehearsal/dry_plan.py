@@ -1,4 +1,4 @@
-"""Plans this host's ports once, with the agent's own sources and planner."""
+"""Plan this host's ports once, with the agent's own sources and planner."""
 
 import time
 from collections.abc import Sequence

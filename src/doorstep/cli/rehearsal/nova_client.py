@@ -1,4 +1,4 @@
-"""Asks Nova directly, since no HAProxy of Doorstep's need be running."""
+"""Ask Nova directly, since no HAProxy of Doorstep's need be running."""
 
 import contextlib
 import http.client

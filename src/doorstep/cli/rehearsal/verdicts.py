@@ -1,4 +1,4 @@
-"""Decides which ports would lose their metadata. No I/O."""
+"""Decide which ports would lose their metadata. No I/O."""
 
 from collections.abc import Mapping
 

@@ -1,4 +1,4 @@
-"""What a host tells Neutron about itself, for the fleet view.
+"""Define what a host tells Neutron about itself, for the fleet view.
 
 | Driver | The record is in                | The agent is running while                       |
 |--------|---------------------------------|--------------------------------------------------|

@@ -1,4 +1,4 @@
-"""What `doorstep rehearse` finds, and `doorstep takeover` acts on."""
+"""Define what `doorstep rehearse` finds, and `doorstep takeover` acts on."""
 
 from msgspec import Struct
 

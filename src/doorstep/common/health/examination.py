@@ -1,4 +1,4 @@
-"""Checks the agent's report against the host as it is now."""
+"""Check the agent's report against the host as it is now."""
 
 import contextlib
 import re

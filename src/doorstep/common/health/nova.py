@@ -1,4 +1,4 @@
-"""Judges Nova by its answers for this host's own instances. No I/O: the caller says how to ask."""
+"""Judge Nova by its answers for this host's own instances. No I/O: the caller says how to ask."""
 
 import random
 from collections.abc import Callable, Iterable, Sequence

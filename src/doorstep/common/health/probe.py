@@ -1,4 +1,4 @@
-"""Asks Nova or the responder one question, over the sockets in the state folder."""
+"""Ask Nova or the responder one question, over the sockets in the state folder."""
 
 import http.client
 import time

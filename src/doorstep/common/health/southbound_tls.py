@@ -1,4 +1,4 @@
-"""Finds out why TLS to the Southbound database fails, which the `ovs` library does not tell."""
+"""Find out why TLS to the Southbound database fails, which the `ovs` library does not tell."""
 
 import socket
 import ssl

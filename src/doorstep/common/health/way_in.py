@@ -1,4 +1,4 @@
-"""Checks that guests' packets get as far as br-doorstep."""
+"""Check that guests' packets get as far as br-doorstep."""
 
 import fcntl
 import re
