@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from lab.vm import install
 from lab.vm.machine import BOOT_SECONDS, Machine
 
 _UNITS = "/etc/systemd/system"
@@ -17,7 +18,7 @@ _CLOUD_CONFIG = {
 _TARGET = """[Unit]
 Requires=basic.target
 Wants=lab-commands.service dbus.service systemd-networkd.service systemd-networkd-wait-online.service
-Wants=cloud-init-local.service cloud-final.service cloud-init.service
+Wants=cloud-init-local.service cloud-config.service cloud-final.service cloud-init.service
 Wants=cloud-init-network.service cloud-init-main.service
 """
 _COMMANDS = """[Unit]
@@ -31,7 +32,7 @@ ExecStart=udevadm trigger --action=add --subsystem-match=net
 """
 # Slow under emulation, and of no use to a guest that lives for minutes.
 _MASKED = """
-    cloud-config.service ldconfig.service netplan-ovs-cleanup.service ovsdb-server.service timers.target
+    ldconfig.service netplan-ovs-cleanup.service ovsdb-server.service timers.target
     systemd-binfmt.service systemd-firstboot.service systemd-hwdb-update.service systemd-timesyncd.service
     systemd-journal-catalog-update.service systemd-journal-flush.service systemd-random-seed.service
     systemd-tmpfiles-setup.service systemd-tmpfiles-setup-dev.service systemd-update-utmp.service
@@ -45,12 +46,17 @@ def boot(lab, guest):
     """Replace a plugged guest with a VM, and return it once cloud-init has finished."""
     files = {
         "/etc/cloud/cloud.cfg": json.dumps(_CLOUD_CONFIG),
+        # Newer cloud-init starts its stages with nc, a name that only installing the package would make.
+        "/usr/local/bin/nc": Path("/usr/bin/nc.openbsd"),
         f"{_UNITS}/lab.target": _TARGET,
         f"{_UNITS}/default.target": Path("lab.target"),
         f"{_UNITS}/lab-commands.service": _COMMANDS,
         f"{_UNITS}/systemd-udev-trigger.service.d/lab.conf": _ONLY_NICS,
         **{f"{_UNITS}/{unit}": Path("/dev/null") for unit in _MASKED.split()},
     }
+    # This stage has nothing to do. But where one process runs all the stages, it waits for each to be started.
+    if not (install.TREE / "usr/lib/systemd/system/cloud-init-main.service").exists():
+        files[f"{_UNITS}/cloud-config.service"] = Path("/dev/null")
     machine = Machine(lab, guest, files, systemd=True)
     wait = "until [ -e /run/cloud-init/result.json ]; do sleep 2; done; cat /run/cloud-init/result.json"
     done = machine.run("sh", "-c", wait, timeout=BOOT_SECONDS, check=False)

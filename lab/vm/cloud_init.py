@@ -20,9 +20,8 @@ class Crawl:
     public_keys: list
     user_data: bytes
     metadata: dict
-    # The next three are None from the Ec2 datasource.
+    # The next two are None from the Ec2 datasource.
     ec2_metadata: dict | None
-    vendor_data: object
     network_data: dict | None
     # From the datasource's first request to its last; Python's start is left out.
     seconds: float

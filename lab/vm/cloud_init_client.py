@@ -30,7 +30,8 @@ def crawl(scratch, datasource, url):
     started = time.monotonic()
     is_found = source._get_data()
     seconds = time.monotonic() - started
-    warnings = [record.getMessage() for record in log.buffer]
+    # The lab hides the interfaces in /sys from cloud-init, and newer versions warn of that.
+    warnings = [text for record in log.buffer if "find a fallback interface" not in (text := record.getMessage())]
     if not is_found:
         sys.exit(f"the {datasource} datasource found nothing: {warnings}")
     is_openstack = datasource == "OpenStack"
@@ -41,7 +42,6 @@ def crawl(scratch, datasource, url):
         "user_data": base64.b64encode(source.userdata_raw or b"").decode(),
         "metadata": {key: value for key, value in source.metadata.items() if key != "random_seed"},
         "ec2_metadata": source.ec2_metadata if is_openstack else None,
-        "vendor_data": source.vendordata_pure if is_openstack else None,
         "network_data": source.network_json if is_openstack else None,
         "seconds": seconds,
         "warnings": warnings,
