@@ -63,7 +63,7 @@ def test_nothing_else_on_the_host_answers_a_guest(site):
         ip(f"route add {site.host.address} via {port.network.next_hop}", namespace=guest.namespace)
         with inside(guest.namespace), socket.socket(type=socket.SOCK_DGRAM) as sender:
             sender.sendto(b"x", (site.host.address, 2222))
-        assert guest.run("ping", "-c1", "-W1", "169.254.169.254", check=False).returncode == 1
+        assert guest.run("ping", "-c1", "-W1", site.host.address, check=False).returncode == 1
         for listener, take in ((stream, stream.accept), (datagram, lambda: datagram.recv(1))):
             listener.setblocking(False)
             with pytest.raises(BlockingIOError):
