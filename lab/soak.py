@@ -12,13 +12,14 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 from doorstep.agent.plan.retirement import MOST_OLD_WORKERS
+from doorstep.common.system.daemons import TRIPWIRE_KEEPER, Mark
 from lab.churn import reuse_cycles
 from lab.crowd import Crowd
 from lab.faults import FAULTS
 from lab.greed import ECHO_PORT, WAYS, Scene
 from lab.instant import SLOW_SECONDS
 from lab.site import Lab
-from lab.system import kill, wait_until
+from lab.system import has_ended, kill, wait_until
 from lab.usage import descriptors, pss_mib
 
 GUESTS = 32
@@ -60,6 +61,43 @@ def _pin_old_workers(scene):
             scene.site.set_channels(**scene.channels, edited=scene.channels["stream"] | {"port": 1000 + number})
 
 
+def _freeze(site, pid):
+    kill(pid, signal.SIGSTOP)
+    _port_churn(site)
+    wait_until(lambda: has_ended(pid), "the frozen process to be ended", 90)
+
+
+def _freeze_old_worker(scene):
+    site = scene.site
+    with scene.greedy[0].guest.connect(ECHO_PORT):
+        worker = site.haproxy.processes().current
+        site.set_channels(**scene.channels, edited=scene.channels["stream"] | {"port": 1100 + worker % 1000})
+        # The other guests' connections to it end first.
+        wait_until(lambda: "fe=metadata" not in site.haproxy.ask("show sess", worker), "the worker to be idle", 90)
+        _freeze(site, worker)
+
+
+def _options_away(site, chance):
+    file = site.doorstep.config_file
+    content = file.read_text()
+    chance.choice([file.unlink, lambda: file.write_text("")])()
+    wait_until(lambda: "config_refused" in site.troubles(), "the refusal", 60)
+    file.write_text(content)
+
+
+def _restart_without_database(site):
+    """The ovs driver has no Southbound database, so there the agent loses its keeper instead."""
+    if site.cloud.ovn is None:
+        Mark(TRIPWIRE_KEEPER, site.state).end_processes()
+        return
+    site.cloud.ovn.sb_server.stop()
+    site.doorstep.stop(signal.SIGKILL)
+    site.doorstep.start(wait=False)
+    # By now the agent has given up waiting for a snapshot.
+    time.sleep(7)
+    site.cloud.ovn.sb_server.start()
+
+
 def _faults(scene, chance):
     """No request may fail under these, but for those in _CUTTING, which take away what carries one in flight."""
     site = scene.site
@@ -75,6 +113,10 @@ def _faults(scene, chance):
         "ports come and go": lambda: _port_churn(site),
         "channels edited": lambda: _edit_channels(scene, chance),
         "old workers pinned": lambda: _pin_old_workers(scene),
+        "old worker frozen": lambda: _freeze_old_worker(scene),
+        "responder frozen": lambda: _freeze(site, site.pids("responder")[0]),
+        "options file away": lambda: _options_away(site, chance),
+        "no Southbound database at a restart, or keeper killed": lambda: _restart_without_database(site),
         **{name: lambda fault=fault: fault(site) for name, fault in FAULTS.items()},
     }
 

@@ -1,31 +1,31 @@
-"""Runs every test, in two lanes that each have a seal of their own.
+"""Run every test, in parts that each have a seal of their own.
 
-The tests with OpenStack and VMs mostly compute, and the others mostly wait, so together they fill two cores.
+The tests with OpenStack and VMs mostly compute, and the others mostly wait, so several parts at once fill two cores.
 """
 
-import subprocess
 import sys
-import tempfile
 
 from lab import seal
+from lab.jobs import run_all
+from lab.openstack.venvs import CHECKOUT
 
-_COMPUTING = ("tests/guest", "tests/openstack")
-_PYTEST = (sys.executable, "-m", "lab.seal", sys.executable, "-m", "pytest", "-q", "--durations=10")
+_AT_ONCE = 6
+_PYTEST = (sys.executable, "-m", "lab.seal", sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider")
+# These take longest, so they start first. Their time-outs are the longer ones, so they give way to the rest.
+_COMPUTING = ("tests/openstack", "tests/guest", "tests/test_kernel_datapath.py")
+# These are slow, and their files share no set-up.
+_BY_FILE = ("system", "operations")
 
 
-def main():
-    seal.require()
-    with tempfile.TemporaryFile("w+") as log:
-        # Its time-outs are the longer ones, so it gives way.
-        command = "nice", "-n", "5", *_PYTEST, "-p", "no:cacheprovider", *_COMPUTING
-        computing = subprocess.Popen(command, stdout=log, stderr=log)
-        waiting = subprocess.run([*_PYTEST, *(f"--ignore={folder}" for folder in _COMPUTING)], check=False)
-        print(f"\nMeanwhile, {' and '.join(_COMPUTING)}:", flush=True)
-        computing.wait()
-        log.seek(0)
-        print(log.read(), end="")
-    return 1 if waiting.returncode or computing.returncode else 0
+def parts():
+    commands = {name: ("nice", "-n", "5", *_PYTEST, "--durations=5", name) for name in _COMPUTING}
+    files = [path for folder in _BY_FILE for path in (CHECKOUT / "tests" / folder).glob("test_*.py")]
+    for path in sorted(files, key=lambda path: -path.stat().st_size):
+        name = str(path.relative_to(CHECKOUT))
+        commands[name] = (*_PYTEST, name)
+    return commands | {"all other tests": (*_PYTEST, *(f"--ignore={name}" for name in commands))}
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    seal.require()
+    sys.exit(run_all(parts(), _AT_ONCE))

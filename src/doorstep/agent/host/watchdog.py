@@ -3,8 +3,9 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from pathlib import Path
 
 from doorstep.common.errors import HostError
 from doorstep.common.system import responder_control
@@ -13,9 +14,11 @@ from doorstep.common.system.haproxy_master import Master
 from doorstep.common.system.state import StateDirectory
 
 LOG = logging.getLogger(__name__)
-_ROUND_SECONDS = 5.0
+_ROUND_SECONDS = 2.0
+# A process that does not run at all is replaced before cloud-init's time-out of 10 s.
+_STILL_SECONDS = 3
 # This is long enough for a reload of the largest configuration on a busy host.
-_FROZEN_SECONDS = 10
+_BUSY_SECONDS = 20
 
 
 def start(directory: StateDirectory) -> None:
@@ -39,8 +42,9 @@ def start(directory: StateDirectory) -> None:
 def _check(directory: StateDirectory, program: Program, worker: int | None, ask: Callable[[], object]) -> None:
     """Only processes that ran at the first failure are ended, so a new one that is starting is spared."""
     mark, suspects = Mark(program.name, directory), None
+    activity: list[int | None] = []
     # Attempts are counted, not seconds, since the agent itself may have been frozen meanwhile.
-    for _ in range(_FROZEN_SECONDS):
+    while len(activity) < _BUSY_SECONDS and not _is_still(activity):
         started = time.monotonic()
         try:
             ask()
@@ -49,10 +53,19 @@ def _check(directory: StateDirectory, program: Program, worker: int | None, ask:
             suspects = suspects or {pid for pid in mark.processes() if worker in (None, pid)}
             if not suspects or not directory.is_running(program.name):
                 return
+            activity.append(_ticks(suspects))
         time.sleep(max(0.0, started + 1 - time.monotonic()))
-    LOG.warning(
-        "ending %s, which has not answered for %d s",
-        f"HAProxy worker {worker}" if worker else program.name,
-        _FROZEN_SECONDS,
-    )
+    name = f"HAProxy worker {worker}" if worker else program.name
+    LOG.warning("ending %s, which has not answered for %d s", name, len(activity))
     mark.end_processes(suspects)
+
+
+def _ticks(pids: Iterable[int]) -> int | None:
+    """Return the CPU time that the processes have used, or None if one is running or waits only for a CPU."""
+    stats = [Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split() for pid in pids]
+    return None if any(each[0] == b"R" for each in stats) else sum(int(each[11]) + int(each[12]) for each in stats)
+
+
+def _is_still(activity: Sequence[int | None]) -> bool:
+    recent = activity[-_STILL_SECONDS:]
+    return len(recent) == _STILL_SECONDS and None not in recent and len(set(recent)) == 1
