@@ -62,15 +62,13 @@ def _measure(driver):
         def listed():
             return [each for each in neutron.admin.list("doorstep_host") if each["version"]]
 
-        def printed():
-            return neutron.openstack(neutron.admin, "network", "doorstep", "host", "list", "-f", "value")
-
         wait_until(lambda: len(listed()) == HOSTS, "every host to be listed", 300, interval=1)
-        return [sorted(_seconds(action) for _ in range(5))[2] for action in (listed, printed)]
+        return sorted(_seconds(listed) for _ in range(5))
 
 
 def run(_):
-    table = Table((f"{HOSTS:,} hosts (median of 5)", "API request", "`openstack` command, with its start"))
+    table = Table((f"Listing {HOSTS:,} hosts through the API", "Median of 5", "Slowest"))
     for driver in ("ovn", "ovs"):
-        table.add(f"`{driver}`", *map(ms, _measure(driver)))
+        times = _measure(driver)
+        table.add(f"`{driver}`", ms(times[2]), ms(times[-1]))
     return table
