@@ -1,5 +1,6 @@
 """End a process of HAProxy's, or the responder, that has stopped answering. The agent then starts another."""
 
+import contextlib
 import logging
 import threading
 import time
@@ -31,12 +32,25 @@ def start(directory: StateDirectory) -> None:
             try:
                 _check(directory, RESPONDER, None, partial(responder_control.counters, directory))
                 _check(directory, HAPROXY, None, master.processes)
-                for worker in master.processes().workers:
-                    _check(directory, HAPROXY, worker, partial(master.ask, "show version", worker))
+                processes = master.processes()
+                for worker in processes.workers:
+                    _check(directory, HAPROXY, worker, partial(_ask_worker, master, worker, processes.reloads))
             except (HostError, OSError) as error:
                 LOG.debug("the watchdog skips a round: %s", error)
 
     threading.Thread(target=watch_forever, name="watchdog", daemon=True).start()
+
+
+def _ask_worker(master: Master, worker: int, reloads: int) -> None:
+    """The question goes through the master, so a worker is not to blame while that is silent or reloads."""
+    try:
+        master.ask("show version", worker)
+    except HostError:
+        is_steady = False
+        with contextlib.suppress(HostError):
+            is_steady = master.processes().reloads == reloads
+        if is_steady:
+            raise
 
 
 def _check(directory: StateDirectory, program: Program, worker: int | None, ask: Callable[[], object]) -> None:
@@ -50,10 +64,11 @@ def _check(directory: StateDirectory, program: Program, worker: int | None, ask:
             ask()
             return
         except HostError:
-            suspects = suspects or {pid for pid in mark.processes() if worker in (None, pid)}
+            present = {pid for pid in mark.processes() if worker in (None, pid)}
+            suspects = suspects or present
             if not suspects or not directory.is_running(program.name):
                 return
-            activity.append(_ticks(suspects))
+            activity.append(_ticks(present))
         time.sleep(max(0.0, started + 1 - time.monotonic()))
     name = f"HAProxy worker {worker}" if worker else program.name
     LOG.warning("ending %s, which has not answered for %d s", name, len(activity))
