@@ -1,4 +1,4 @@
-"""The agent's one loop: wait for a change, take a snapshot, reconcile."""
+"""The agent's one loop waits for a change, takes a snapshot, and reconciles."""
 
 import contextlib
 import logging

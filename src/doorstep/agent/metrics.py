@@ -1,4 +1,4 @@
-"""Prometheus metrics, most of them gathered at each scrape. No label names a guest, a port or a network."""
+"""Serve Prometheus metrics, and gather most at each scrape. No label names a guest, a port or a network."""
 
 import contextlib
 import logging

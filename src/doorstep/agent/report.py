@@ -1,4 +1,4 @@
-"""Turn what the agent knows into its report, serves that, and saves it."""
+"""Turn what the agent knows into its report, serve that, and save it."""
 
 import contextlib
 import logging
@@ -85,7 +85,7 @@ def serve(listener: socket.socket, current: Callable[[], Progress]) -> None:
 
 
 class Saver:
-    """Keeps a copy of the report on disk, so that `status` and `trace` work while the agent is down."""
+    """This keeps a copy of the report on disk, so that `status` and `trace` work while the agent is down."""
 
     def __init__(self, directory: StateDirectory) -> None:
         self._directory = directory

@@ -1,4 +1,4 @@
-"""What the sources give the planner: this host's ports at one moment, and what it has to serve them."""
+"""The sources give the planner this host's ports at one moment, and what the host has to serve them."""
 
 from collections.abc import Mapping
 

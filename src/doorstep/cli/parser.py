@@ -1,4 +1,4 @@
-"""The command line and its help."""
+"""Define the command line and its help."""
 
 import argparse
 import textwrap

@@ -1,4 +1,4 @@
-"""Runs `doorstep password show` and `doorstep password clear`."""
+"""Run `doorstep password show` and `doorstep password clear`."""
 
 import argparse
 

@@ -1,4 +1,4 @@
-"""Starts the responder, in the state folder. It opens what needs root, then gives root up for good."""
+"""Start the responder, in the state folder. It opens what needs root, then gives root up for good."""
 
 import asyncio
 import codecs
@@ -165,7 +165,7 @@ def main() -> None:
 
 
 class _LateImports:
-    """Logs each import after root has been given up, so that the tests show one even where it would work."""
+    """This logs each import after root has been given up, so that the tests show one even where it would work."""
 
     def find_spec(self, name: str, *_: object) -> None:
         complain(f"module {name} is imported without root, which fails where only root can read Python's files")

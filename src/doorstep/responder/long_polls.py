@@ -1,4 +1,4 @@
-"""Bounds each VM's waiting requests.
+"""Bound each VM's waiting requests.
 
 A guest that reboots leaves its requests waiting, and nothing shows that they are dead. So at the
 limit a new request waits a second and then takes the place of the oldest.

@@ -1,4 +1,4 @@
-"""When a request that Nova failed may be sent again, so that retries never add much to an outage."""
+"""Decide when a request that Nova failed may be sent again, so that retries never add much to an outage."""
 
 import asyncio
 import random

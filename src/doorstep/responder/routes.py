@@ -1,4 +1,4 @@
-"""Takes every request that HAProxy sends the responder, and serves /doorstep/v1/."""
+"""Take every request that HAProxy sends the responder, and serve /doorstep/v1/."""
 
 import contextlib
 import hashlib

@@ -1,4 +1,4 @@
-"""The responder's copy of what the agent has told it."""
+"""Keep the responder's copy of what the agent has told it."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""Keeps HAProxy's files and all its workers in line with the plan.
+"""Keep HAProxy's files and all its workers in line with the plan.
 
 A runtime edit is lost at a reload, and an old worker keeps its old maps. So the file is written
 first, the edit goes to every worker, and a worker that this process has not seen gets whole maps.

@@ -1,4 +1,4 @@
-"""Keeps the planned tripwires standing in the local OVSDB's server, however the agent ends.
+"""Keep the planned tripwires standing in the local OVSDB's server, however the agent ends.
 
 They fall with their connection. So each connection is shared with a keeper, a `sleep` that outlives the
 agent and never reads. The next agent ends it once its own tripwires stand.

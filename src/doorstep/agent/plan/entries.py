@@ -1,4 +1,4 @@
-"""What HAProxy's map and the responder's table say about each guest."""
+"""Plan what HAProxy's map and the responder's table say about each guest."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""The flows of br-doorstep, which swap a guest's addresses for its slots and back.
+"""Plan the flows of br-doorstep, which swap a guest's addresses for its slots and back.
 
 Table 0 holds all that the agent installs, and drops the rest. This module has the flows for a
 request that comes with its port's own MAC and address, and `indirect_flows` has those for any other.

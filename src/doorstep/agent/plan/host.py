@@ -1,4 +1,4 @@
-"""Plans the whole host: all that the agent is to make true."""
+"""Plan the whole host: all that the agent is to make true."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Set

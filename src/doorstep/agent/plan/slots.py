@@ -1,4 +1,4 @@
-"""Which slot stands for which guest address.
+"""Decide which slot stands for which guest address.
 
 A slot's owner is a hash of an address and its port's whole identity, so a port that moves to another
 instance gets another slot. The cookie of each flow holds its owner and slot. The switch is thus the

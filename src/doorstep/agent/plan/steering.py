@@ -1,4 +1,4 @@
-"""The flows on a guest's own bridge, for the ovs driver.
+"""Plan the flows on a guest's own bridge, for the ovs driver.
 
 They come first in table 0, ahead of Neutron's firewall and of DVR, and take everything that a known
 port sends to a metadata address. Whatever br-doorstep does not accept ends there.

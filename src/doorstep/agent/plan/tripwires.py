@@ -1,4 +1,4 @@
-"""What must happen if a guest's MAC passes to another VM before the agent has removed the guest's flows.
+"""Plan what must happen if a guest's MAC passes to another VM before the agent has removed the guest's flows.
 
 To the flows the two VMs look the same. So for each guest the local OVSDB's server keeps a tripwire:
 when the guest's interface has gone and another VM's has its MAC, the server itself adds a marker port

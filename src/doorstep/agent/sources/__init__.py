@@ -1,4 +1,4 @@
-"""Reads what the planner needs: the OVS and OVN databases, files and DNS."""
+"""Read what the planner needs: the OVS and OVN databases, files and DNS."""
 
 from typing import Any, Protocol
 

@@ -1,4 +1,4 @@
-"""Follows all that the plan needs besides ports: options, channels, secrets and DNS answers.
+"""Follow all that the plan needs besides ports: options, channels, secrets and DNS answers.
 
 Each of them changes without a restart, and a bad change leaves the last good value in force.
 """

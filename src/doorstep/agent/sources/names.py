@@ -1,4 +1,4 @@
-"""Resolves backends' DNS names in the background, so that a slow name delays nothing else."""
+"""Resolve backends' DNS names in the background, so that a slow name delays nothing else."""
 
 import contextlib
 import ipaddress

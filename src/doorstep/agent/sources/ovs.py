@@ -1,4 +1,4 @@
-"""The ovs driver's source: the facts that Neutron's agent or `doorstep port add` put on local ports."""
+"""The ovs driver's source reads the facts that Neutron's agent or `doorstep port add` put on local ports."""
 
 from collections import defaultdict
 from typing import Any

@@ -1,4 +1,4 @@
-"""Follows a guest's packet through Open vSwitch to the gateway, and the reply back."""
+"""Follow a guest's packet through Open vSwitch to the gateway, and the reply back."""
 
 import ipaddress
 

@@ -1,4 +1,4 @@
-"""Says what became of the frames that a guest really sent, which may not be those that a trace imagines."""
+"""Say what became of the frames that a guest really sent, which may not be those that a trace imagines."""
 
 from pathlib import Path
 

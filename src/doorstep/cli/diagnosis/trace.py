@@ -1,4 +1,4 @@
-"""Follows one port, step by step, from its interface to Nova or to a channel's backends."""
+"""Follow one port, step by step, from its interface to Nova or to a channel's backends."""
 
 import contextlib
 import ipaddress

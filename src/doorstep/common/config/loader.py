@@ -1,4 +1,4 @@
-"""Reads configuration files into Settings, with errors that name the file, line and key."""
+"""Read configuration files into Settings, with errors that name the file, line and key."""
 
 import logging
 import os
@@ -36,7 +36,7 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True, slots=True)
 class Mention:
-    """Where an option is set."""
+    """An option is set at this place."""
 
     file: Path
     line: int
@@ -49,7 +49,7 @@ class Mention:
 
 @dataclass(frozen=True, slots=True)
 class ConfigSource:
-    """The --config-file and --config-dir arguments. Later files win, and folders follow files."""
+    """These are the --config-file and --config-dir arguments. Later files win, and folders follow files."""
 
     files: Sequence[Path] = ()
     directories: Sequence[Path] = ()
@@ -125,7 +125,7 @@ def _clean(path: Path, mentions: list[Mention]) -> str:
 
 
 def _refuse_unknown(mentions: Sequence[Mention]) -> None:
-    """Only in our own section: the others belong to Neutron too."""
+    """Refuse unknown keys in our own section only, since the others belong to Neutron too."""
     homes = {option.name: section for section, options in OPTIONS.items() for option in options}
     for mention in mentions:
         home = homes.get(mention.key)

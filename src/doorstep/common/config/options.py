@@ -1,4 +1,4 @@
-"""Every option that Doorstep reads, by section. The stock agents' options keep their names."""
+"""Define every option that Doorstep reads, by section. The stock agents' options keep their names."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The options after validation, as plain values. `options.py` says what each means."""
+"""These are the options after validation, as plain values. `options.py` says what each means."""
 
 from dataclasses import dataclass, field
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Who a guest is, and how that is written for HAProxy, Nova and channel backends."""
+"""Say who a guest is, and how that is written for HAProxy, Nova and channel backends."""
 
 import hmac
 from enum import IntEnum, StrEnum

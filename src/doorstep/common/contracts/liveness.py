@@ -1,4 +1,4 @@
-"""The keys in a Chassis_Private row by which Neutron lists a host's metadata agent."""
+"""Neutron lists a host's metadata agent by these keys of its Chassis_Private row."""
 
 ID_KEY = "neutron:ovn-metadata-id"
 HEARTBEAT_KEY = "neutron:ovn-metadata-sb-cfg"

@@ -1,4 +1,4 @@
-"""The names of the files and sockets in the state folder, and of the locks."""
+"""Name the files and sockets in the state folder, and the locks."""
 
 AGENT_SOCKET = "agent.sock"
 HAPROXY_CONFIG = "haproxy.cfg"

@@ -1,4 +1,4 @@
-"""What HAProxy, the responder and the commands agree on about a request."""
+"""HAProxy, the responder and the commands agree on these facts about a request."""
 
 from enum import StrEnum
 

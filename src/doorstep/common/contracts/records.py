@@ -1,4 +1,4 @@
-"""What Neutron, or `doorstep port add`, leaves for the agent in the OVS and OVN databases.
+"""Neutron, or `doorstep port add`, leaves these records for the agent in the OVS and OVN databases.
 
 Each record is one JSON object with a "version". Readers ignore keys that they do not know, so a
 new key needs no new version.
@@ -31,7 +31,7 @@ FACTS_KEY = "doorstep:facts"
 # The agent sets this to acknowledgement(facts) once it has acted on those facts: served the port, or skipped it.
 READY_KEY = "doorstep:ready"
 
-# The cookie of the steering flows on Neutron's bridge. The L2 extension reserves it.
+# This is the cookie of the steering flows on Neutron's bridge. The L2 extension reserves it.
 STEERING_COOKIE = 0x0D00_257E_9A9F_EA9F
 
 VERSION = 1
@@ -58,19 +58,19 @@ class PortFacts:
     project_id: str
     network_id: str
     mac: str
-    # Each fixed address with its prefix length, as in "10.0.0.5/24".
+    # Each fixed address has its prefix length, as in "10.0.0.5/24".
     cidrs: tuple[str, ...]
-    # Neutron's device_id, unchecked: a tenant chooses it.
+    # This is Neutron's device_id. It is unchecked, and a tenant chooses it.
     device_id: str = ""
-    # "neutron", or "local" when the operator vouches for the port with `doorstep port add`.
+    # This is "neutron", or "local" when the operator vouches for the port with `doorstep port add`.
     origin: str = "neutron"
     admin_state_up: bool = True
     mtu: int | None = None
-    # Gateway addresses that nothing holds, for which Doorstep answers this guest's ARP requests.
+    # Nothing holds these gateway addresses, so Doorstep answers this guest's ARP requests for them.
     unused_gateways: tuple[str, ...] = ()
     # IDs of the API channels that are open on the port's network.
     channels: tuple[str, ...] = ()
-    # On a trunk's parent.
+    # Only a trunk's parent has these.
     trunk_id: str | None = None
     subports: tuple[SubportFacts, ...] = ()
     # On a subport, which has facts of its own on its own br-int port.
@@ -132,12 +132,12 @@ def decode_facts(encoded: str, omissions: list[str] | None = None) -> PortFacts:
 
 
 def encode_channels(definitions: Mapping[str, Mapping[str, object]]) -> str:
-    """By channel ID: its "name", and its keys as in the channels file, without the grants."""
+    """Map each channel's ID to its "name", and its keys as in the channels file, without the grants."""
     return encode({"channels": definitions})
 
 
 def decode_channels(encoded: str) -> tuple[dict[str, Channel], dict[str, str]]:
-    """The usable channels by ID, and why each of the others is not."""
+    """Return the usable channels by ID, and why each of the others is not."""
     definitions = decode(encoded, CHANNELS_KEY).get("channels")
     if not isinstance(definitions, dict) or len(definitions) > MAX_CHANNELS:
         raise InputError(f"{CHANNELS_KEY} must hold at most {MAX_CHANNELS} channels, by ID")
@@ -180,7 +180,7 @@ def usable_cidrs(values: Sequence[object], is_subport: bool, omissions: list[str
 
 
 def parse_mtu(value: object) -> int | None:
-    """None for anything but a usable MTU: Neutron writes "" and "None" for an unknown one."""
+    """Return None for anything but a usable MTU: Neutron writes "" and "None" for an unknown one."""
     digits = str(value)
     usable = digits.isascii() and digits.isdigit() and len(digits) <= 5 and 68 <= int(digits) <= 65535
     return int(digits) if usable else None

@@ -1,4 +1,4 @@
-"""What the agent tells `status`, `trace` and the metrics. It holds no secret or signature."""
+"""The report is what the agent tells `status`, `trace` and the metrics. It holds no secret or signature."""
 
 import json
 from typing import Any, Self

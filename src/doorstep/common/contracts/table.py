@@ -1,4 +1,4 @@
-"""The table that the agent gives the responder, and the responder's answer.
+"""The agent gives the responder this table, and gets counters in return.
 
 An update is one line of JSON, {SECTION: {KEY: value, or null to remove it}}, with "reset": true if it
 replaces the whole table. The agent sends updates over a socket, and appends them to a file for the

@@ -1,4 +1,4 @@
-"""What keeps a host from serving all that it should. The manual explains each code."""
+"""A trouble keeps a host from serving all that it should. The manual explains each code."""
 
 from enum import StrEnum, auto
 

@@ -1,4 +1,4 @@
-"""The health of Nova's and the channels' backends, as HAProxy and the responder see it."""
+"""Read the health of Nova's and the channels' backends, as HAProxy and the responder see it."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Reads what br-doorstep has counted and noted of the frames that got no answer."""
+"""Read what br-doorstep has counted and noted of the frames that got no answer."""
 
 import re
 from pathlib import Path

@@ -47,7 +47,7 @@ def status_of(client: http.client.HTTPConnection, headers: Mapping[str, str]) ->
 
 
 def responder_counters(directory: StateDirectory) -> Counters:
-    """Raises HostError unless HAProxy could reach the responder too."""
+    """Raise HostError unless HAProxy could reach the responder too."""
     counters = responder_control.counters(directory)
     for name in (paths.DOCUMENTS_SOCKET, paths.RETRY_SOCKET):
         try:

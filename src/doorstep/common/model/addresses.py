@@ -1,4 +1,4 @@
-"""The metadata addresses, and the host-local addresses that stand in for guests.
+"""Define the metadata addresses, and the host-local addresses that stand in for guests.
 
 A slot is a number. Its IPv4 address is 240.0.0.0 plus that number. Its IPv6 block is
 fe80:1:1:SLOT::/64, where a link-local guest keeps its interface ID, so that any link-local
@@ -30,7 +30,7 @@ GATEWAY_MAC = "0a:a9:fe:a9:fe:01"
 # What the gateway takes for the sender of every guest's frame.
 POOL_MAC = "0a:a9:fe:a9:fe:02"
 
-# In place of a guest's address: whichever link-local address it sends from.
+# This stands for whichever link-local address a guest sends from.
 LINK_LOCAL = "link-local"
 
 _BLOCK, _ALIAS_BLOCK = "fe80:1:1:", "fe80:1:2:"

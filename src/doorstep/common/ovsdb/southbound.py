@@ -1,4 +1,4 @@
-"""Connects to the Southbound database."""
+"""Connect to the Southbound database."""
 
 import contextlib
 import socket

@@ -1,4 +1,4 @@
-"""Reads and writes Doorstep's flows on one bridge, with ovs-ofctl."""
+"""Read and write Doorstep's flows on one bridge, with ovs-ofctl."""
 
 import re
 from collections.abc import Iterable, Sequence

@@ -1,4 +1,4 @@
-"""Picks a UDP channel's backend for each flow, and tracks which are well.
+"""Pick a UDP channel's backend for each flow, and track which are well.
 
 UDP has no handshake, so there are three signs. An ICMP refusal is certain. So is a failed TCP check,
 where the channel has `health_check_port`. Silence counts only on a channel that has had replies,

@@ -1,4 +1,4 @@
-"""Relays datagrams between guests and backends. Each flow has its own socket towards its backend."""
+"""Relay datagrams between guests and backends. Each flow has its own socket towards its backend."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,7 @@ from doorstep.responder.table import LiveTable
 from doorstep.responder.udp.backends import Backend, Pool
 from doorstep.responder.udp.proxy_header import proxy_header
 
-# Datagrams read from one socket before the others, and HTTP, get their turn.
+# This many datagrams are read from one socket before the others, and HTTP, get their turn.
 _BATCH = 64
 _LARGEST = 65535
 _MOST_FLOWS = 65536
@@ -33,13 +33,13 @@ class _Flow:
     share: str
     slot: int
     peer: Any
-    # The channel's socket that the guest reached.
+    # The guest reached this socket of the channel.
     front: socket.socket
     header: bytes
     backend: Backend
     back: socket.socket
     used_at: float
-    # Sent again to another backend if this one refuses it.
+    # This is sent again to another backend if this one refuses it.
     unanswered: bytes | None = None
 
 

@@ -1,4 +1,4 @@
-"""One `listen` section for each HTTP or TCP channel."""
+"""Write one `listen` section for each HTTP or TCP channel."""
 
 import base64
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ _NEVER_FROM_GUESTS = (
 
 
 def added_header_bytes(listener: Listener) -> int:
-    """At most. No placeholder's value is over 128 bytes."""
+    """Return the most that the headers can add. No placeholder's value is over 128 bytes."""
 
     def size(part: Part) -> int:
         if part.kind == "placeholder":
@@ -50,7 +50,7 @@ def channel_section(listener: Listener, settings: Settings, environment: Environ
         *_admission(listener, settings, host_limit),
         *(_http_rules(listener) if http else []),
         *(f"timeout {side} {channel.idle_timeout}s" for side in ("client", "server", "tunnel")),
-        # Finds the guests and backends that went away without a word.
+        # TCP keep-alives find the guests and backends that went away without a word.
         *(line for side in ("cli", "srv") for line in (f"option {side}tcpka", f"{side}tcpka-idle 300s")),
         "balance roundrobin",
         "option redispatch 1",

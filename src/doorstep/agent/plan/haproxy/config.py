@@ -1,4 +1,4 @@
-"""Puts the whole configuration together. Paths in it are relative to the state folder."""
+"""Put the whole configuration together. Paths in it are relative to the state folder."""
 
 import hashlib
 from collections.abc import Mapping
@@ -18,9 +18,9 @@ from doorstep.agent.plan.haproxy.tls import certificate_files
 from doorstep.agent.snapshot import Services
 from doorstep.common.contracts import paths
 
-# For listeners, health checks and the like.
+# These files are for listeners, health checks and the like.
 _SPARE_DESCRIPTORS = 64
-# For HAProxy's own book-keeping in a buffer, and again for the identity that it adds.
+# HAProxy needs this much of a buffer for its own book-keeping, and again for the identity that it adds.
 _SPARE_BYTES = 2048
 _MOST_ADDED_BYTES = 16384
 # These files tell a new worker of the old ones, and are blank between reloads. The 1 is a format's version.
@@ -30,7 +30,7 @@ NO_HANDOVER = {paths.SERVER_STATES: b"1\n", paths.HELD_MAP: b""}
 @dataclass(frozen=True, slots=True)
 class ProxyConfig:
     text: str = field(repr=False)
-    # Those that the text names, apart from the maps.
+    # These are the files that the text names, apart from the maps.
     files: Mapping[str, bytes] = field(repr=False)
     # HAProxy reports this, which tells what it has loaded from what is on disk.
     fingerprint: str

@@ -1,4 +1,4 @@
-"""Port 80: limits, identity, and the choice between Nova and the responder."""
+"""Write the rules of port 80: limits, identity, and the choice between Nova and the responder."""
 
 from doorstep.agent.plan.haproxy import limits, nova, syntax
 from doorstep.agent.plan.haproxy.syntax import LOOK_UP_GUEST, PATIENT, Environment, field, section
@@ -57,7 +57,7 @@ def _frontend(settings: Settings, environment: Environment) -> str:
         # It works for HTTP too, but in a condition HAProxy warns that it does not.
         "http-request set-var(req.size) req.len",
         f"http-request {too_large} if {{ var(req.size) -m int gt {MAX_REQUEST_BYTES} }}",
-        # Looked up for each request, since the signature and the route change.
+        # The guest is looked up for each request, since the signature and the route change.
         f"http-request set-var(txn.guest) {LOOK_UP_GUEST}",
         "timeout tarpit 1s",
         f"http-request tarpit status 503 {_UNAVAILABLE} unless {{ var(txn.guest) -m found }}",

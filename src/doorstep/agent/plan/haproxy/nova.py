@@ -1,4 +1,4 @@
-"""The way to Nova: which address a request takes, and what follows when it fails.
+"""Decide which of Nova's addresses a request takes, and what follows when it fails.
 
 HAProxy cannot pause between retries, so that waiting is built from servers. A request that Nova
 fails goes to the responder's `hold` socket, which repeats it. One that the responder fails

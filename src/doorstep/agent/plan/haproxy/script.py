@@ -1,4 +1,4 @@
-"""HAProxy's Lua actions, which make a request wait. Only a request that is over a limit runs one.
+"""HAProxy's Lua actions make a request wait. Only a request that is over a limit runs one.
 
 `tcp-request inspect-delay` would need no Lua, but HAProxy 2.6.12 ends it once a request is whole.
 """

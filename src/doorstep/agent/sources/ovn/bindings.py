@@ -1,4 +1,4 @@
-"""Reads one Port_Binding row. Nothing in a row is trusted."""
+"""Read one Port_Binding row. Nothing in a row is trusted."""
 
 import bisect
 import ipaddress

@@ -1,4 +1,4 @@
-"""Joins bindings, localports and local interfaces into ports. No I/O."""
+"""Join bindings, localports and local interfaces into ports, without I/O."""
 
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""The ovn driver's source: snapshots from the Southbound database and the local interfaces."""
+"""Take snapshots from the Southbound database and the local interfaces."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
