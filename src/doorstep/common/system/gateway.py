@@ -1,4 +1,4 @@
-"""The namespace that holds the two metadata addresses and nothing else, and its veth."""
+"""The gateway is a namespace with a veth. It holds the two metadata addresses and nothing else."""
 
 import array
 import fcntl
@@ -30,6 +30,9 @@ _SYSCTLS = {
     f"ipv6/conf/{_DEVICE}/accept_redirects": "0",
     f"ipv4/conf/{_DEVICE}/accept_redirects": "0",
 }
+# The userspace datapath reads the gateway's link through one small queue. A larger burst for one guest
+# would overflow it, and cost the others their packets.
+_USERSPACE_SYSCTLS = {"ipv4/tcp_wmem": "4096 16384 32768"}
 _POOLS = addresses.POOL_V4, addresses.POOL_V6, addresses.ALIASES_V4, addresses.ALIASES_V6
 _SIOCETHTOOL, _ETHTOOL_STXCSUM = 0x8946, 0x17
 
@@ -65,7 +68,7 @@ class Gateway:
             peer = f"{_DEVICE} address {addresses.GATEWAY_MAC} mtu {self._mtu} netns {self.namespace}"
             commands.ip([f"link add {GATEWAY_PORT} mtu {self._mtu} type veth peer name {peer}"])
         if not self._configured:
-            self._configure(fill_checksums=datapath_type != "system")
+            self._configure(is_userspace=datapath_type != "system")
             self._configured = True
 
     def set_routes(self, mtus: Mapping[str, int]) -> None:
@@ -102,14 +105,14 @@ class Gateway:
                 routes[words[0]] = int(words[words.index("mtu") + 1])
         return routes
 
-    def _configure(self, fill_checksums: bool) -> None:
+    def _configure(self, is_userspace: bool) -> None:
         commands.ip(links.raise_lines(GATEWAY_PORT, self._mtu))
         links.deafen(GATEWAY_PORT)
         with netns.inside(self.namespace):
-            for key, value in _SYSCTLS.items():
+            for key, value in (_SYSCTLS | (_USERSPACE_SYSCTLS if is_userspace else {})).items():
                 if (path := Path("/proc/sys/net", key)).exists():
                     path.write_text(value)
-            if fill_checksums:
+            if is_userspace:
                 _stop_checksum_offload()
         # One permanent neighbour is the next hop of the whole pool, so no slot is ever asked for by ARP.
         neighbour = f"lladdr {addresses.POOL_MAC} dev {_DEVICE} nud permanent"
