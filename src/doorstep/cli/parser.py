@@ -111,7 +111,8 @@ def _add_diagnosis(commands: Any) -> None:
         "check.run",
         "validate the options and the files that they name, offline",
         "It covers the channels file, secrets, certificates and metadata_dir, and lists the stock agent's options "
-        "that have no effect here. The exit status is 0 when nothing is wrong.",
+        "that have no effect here, and the versions of the programs that Doorstep needs. The exit status is 0 when "
+        "nothing is wrong. A program that is missing or too old is wrong only on a host with Open vSwitch.",
         "doorstep check --config-file /etc/neutron/metadata_agent.ini",
         needs_root=False,
     )
