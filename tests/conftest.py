@@ -5,7 +5,7 @@ import pytest
 from lab.site import Lab
 from lab.vm import kernel_datapath
 
-_COMPLAINT = re.compile(r" doorstep\.| ERROR (?!stevedore|\S*impl_rabbit|\S*ml2.managers)")
+_COMPLAINT = re.compile(r" doorstep\.|\|(EMER|ERR)\||fatal_signal| ERROR (?!stevedore|\S*impl_rabbit|\S*ml2.managers)")
 
 
 @pytest.fixture
