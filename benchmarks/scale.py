@@ -7,6 +7,7 @@ import time
 
 from benchmarks import tools
 from benchmarks.tools import Client, Plugger, Table, first_answers, interface_of, ms, prepare, say
+from doorstep.common.system.daemons import TRIPWIRE_KEEPER, Mark
 from doorstep.common.system.responder_control import counters
 from lab.clouds.base import Network, Port
 from lab.clouds.ovs import facts_of
@@ -57,7 +58,7 @@ def restart_seconds(site):
 
 
 def _tripwire_cost(site, plugger, commits=200):
-    """What one commit costs the local ovsdb-server, less what it costs once they have fallen with the agent."""
+    """What one commit costs the local ovsdb-server, less what it costs once they have fallen with their keeper."""
     server = [site.host.ovsdb_server.pid]
 
     def commit_cost():
@@ -71,6 +72,7 @@ def _tripwire_cost(site, plugger, commits=200):
 
     standing = commit_cost()
     site.doorstep.stop(signal.SIGKILL)
+    Mark(TRIPWIRE_KEEPER, site.state).end_processes()
     return standing - commit_cost()
 
 

@@ -5,7 +5,7 @@ import json
 from types import SimpleNamespace
 
 from lab.guest import METADATA, Guest
-from lab.system import ip, sysctl
+from lab.system import ip, sysctl, wait_until
 
 _macs = itertools.count(1)
 
@@ -61,6 +61,9 @@ def _move_addresses(guest, device, via, *making):
     addresses = (f"address add {cidr} dev {device}" for cidr in guest.cidrs)
     ip("address flush dev eth0", *making, f"link set {device} up", *addresses, namespace=guest.namespace)
     route_metadata(guest, via)
+    if any(":" in cidr for cidr in guest.cidrs):
+        # The kernel may take a second to see the device's carrier, and only then starts IPv6 on it.
+        wait_until(lambda: "fe80::/64" in guest.run("ip", "-6", "route", "show", "dev", device).stdout, "IPv6", 60)
 
 
 def bond(active, backup):
