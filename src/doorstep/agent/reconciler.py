@@ -14,6 +14,7 @@ import contextlib
 import pwd
 import time
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -74,6 +75,8 @@ class Reconciler:
         self.tripwires = Tripwires(settings, directory)
         self._local, self._user, self._rundir = local, user, settings.ovs_rundir
         self._cache = PortCache()
+        # A new guest waits for three programs. This runs one beside the next step.
+        self._beside = ThreadPoolExecutor(1)
         self._devices = Devices(local, self.gateway)
         self._flows = FlowTable(settings.ovs_rundir, BRIDGE)
         self._steering: dict[str, FlowTable] = {}
@@ -123,9 +126,10 @@ class Reconciler:
             self._devices.add_links(plan.veths)
         with self._step(Code.SWITCH):
             self._devices.add_ports(plan.switch_ports)
+        routing = self._beside.submit(self.gateway.set_routes, plan.routes)
         self._publish_identities(plan)
         with self._step(Code.GATEWAY):
-            self.gateway.set_routes(plan.routes)
+            routing.result()
         self.tripwires.apply(plan.tripwires)
         unready, refused = self._install_flows(plan, switch)
         with self._step(Code.CONNECTIONS):
@@ -221,15 +225,19 @@ class Reconciler:
                 if any(self._confirmed.get(slot.owner) != slot.number for slot in each.slots)
             )
             groups = {port_id: flows for port_id, flows in groups.items() if port_id not in unready}
-        installed, refused = False, {}
-        if (gateway := switch.own_interfaces.get(GATEWAY_PORT)) and gateway.ofport:
-            with self._step(Code.FLOWS):
-                refused, installed = self._flows.apply(groups), True
+        installed = False
+        refused: dict[str, str] = {}
+        gateway = switch.own_interfaces.get(GATEWAY_PORT)
+        # A frame needs both bridges' flows, in no order, and each bundle takes a program's start.
+        applying = self._beside.submit(self._flows.apply, groups) if gateway and gateway.ofport else None
         for name in plan.steering.keys() | self._steering.keys():
             steering = plan.steering.get(name, {})
             if (refusals := self._steer(name, steering, switch)) is None:
                 unready |= plan.ports.keys() & steering
             refused |= refusals or {}
+        if applying:
+            with self._step(Code.FLOWS):
+                refused, installed = applying.result() | refused, True
         unready |= plan.ports.keys() & refused
         return frozenset(unready if installed and self.proxy.has_maps else plan.ports), refused
 
