@@ -1,4 +1,4 @@
-"""Install Nova and Neutron, each in its own environment: `python -m lab.openstack.install [nova]`.
+"""Install Nova, Neutron and cloudbase-init, each on its own: `python -m lab.openstack.install [nova]`.
 
 This needs the package index, so it runs outside the seal. It does nothing when all is in place.
 """
@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from lab.openstack.venvs import CACHE, CHECKOUT, NEUTRON, NOVA
+from lab.openstack.venvs import CACHE, CHECKOUT, CLOUDBASE_INIT, NEUTRON, NOVA
 
 UV = Path(sys.executable).with_name("uv")
 
@@ -39,8 +39,8 @@ def _install_checkout():
 
 
 def main(names):
-    """Install the environments with these names, or both."""
-    venvs = [venv for venv in (NOVA, NEUTRON) if venv.name in names or not names]
+    """Install the environments with these names, or all."""
+    venvs = [venv for venv in (NOVA, NEUTRON, CLOUDBASE_INIT) if venv.name in names or not names]
     CACHE.mkdir(parents=True, exist_ok=True)
     with open(CACHE / "install.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

@@ -49,5 +49,6 @@ class Venv:
 
 
 NOVA = Venv("nova")
+CLOUDBASE_INIT = Venv("cloudbase-init")
 # The matrix sets this to "neutron26".
 NEUTRON = Venv(os.environ.get("DOORSTEP_LAB_NEUTRON", "neutron"))

@@ -13,12 +13,13 @@ _CLOUD_CONFIG = {
     "cloud_final_modules": ["runcmd", "scripts_user"],
     "system_info": {"distro": "debian", "network": {"renderers": ["netplan"]}},
 }
-# The lab machine's own services stay out, since only these are wanted. The last two are
-# cloud-init.service as later versions have it.
+# The lab machine's own services stay out, since only these are wanted.
 _TARGET = """[Unit]
 Requires=basic.target
 Wants=lab-commands.service dbus.service systemd-networkd.service systemd-networkd-wait-online.service
-Wants=cloud-init-local.service cloud-config.service cloud-final.service cloud-init.service
+"""
+# The last two are cloud-init.service as later versions have it.
+_CLOUD_INIT_UNITS = """Wants=cloud-init-local.service cloud-config.service cloud-final.service cloud-init.service
 Wants=cloud-init-network.service cloud-init-main.service
 """
 _COMMANDS = """[Unit]
@@ -42,17 +43,29 @@ _MASKED = """
 """
 
 
+def _systemd_files(target):
+    return {
+        f"{_UNITS}/lab.target": target,
+        f"{_UNITS}/default.target": Path("lab.target"),
+        f"{_UNITS}/lab-commands.service": _COMMANDS,
+        f"{_UNITS}/systemd-udev-trigger.service.d/lab.conf": _ONLY_NICS,
+        **{f"{_UNITS}/{unit}": Path("/dev/null") for unit in _MASKED.split()},
+    }
+
+
+def boot_without_cloud_init(lab, guest):
+    """Replace a plugged guest with a VM whose NIC systemd-networkd sets up, with its defaults."""
+    network = {"/etc/systemd/network/nic.network": "[Match]\nType=ether\n[Network]\nDHCP=yes\n"}
+    return Machine(lab, guest, _systemd_files(_TARGET) | network, systemd=True)
+
+
 def boot(lab, guest):
     """Replace a plugged guest with a VM, and return it once cloud-init has finished."""
     files = {
         "/etc/cloud/cloud.cfg": json.dumps(_CLOUD_CONFIG),
         # Newer cloud-init starts its stages with nc, a name that only installing the package would make.
         "/usr/local/bin/nc": Path("/usr/bin/nc.openbsd"),
-        f"{_UNITS}/lab.target": _TARGET,
-        f"{_UNITS}/default.target": Path("lab.target"),
-        f"{_UNITS}/lab-commands.service": _COMMANDS,
-        f"{_UNITS}/systemd-udev-trigger.service.d/lab.conf": _ONLY_NICS,
-        **{f"{_UNITS}/{unit}": Path("/dev/null") for unit in _MASKED.split()},
+        **_systemd_files(_TARGET + _CLOUD_INIT_UNITS),
     }
     # This stage has nothing to do. But where one process runs all the stages, it waits for each to be started.
     if not (install.TREE / "usr/lib/systemd/system/cloud-init-main.service").exists():

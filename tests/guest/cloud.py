@@ -38,7 +38,7 @@ class Cloud:
     def port(self, network, **fields):
         return self.tenant.create("port", network_id=network["id"], **fields)
 
-    def server(self, port, backend="nova", name="web1", user_data=None, metadata=None):
+    def server(self, port, backend="nova", name="web1", user_data=None, metadata=None, key=KEY):
         """An instance on that port, whose guest Doorstep is serving."""
         instance_id, cidrs = str(uuid.uuid4()), self.tenant.cidrs(port)
         mtu = self.tenant.show("network", port["network_id"])["mtu"]
@@ -46,10 +46,10 @@ class Cloud:
             nic = {"id": port["id"], "mac": port["mac_address"], "network_id": port["network_id"]}
             nic |= {"cidrs": cidrs, "mtu": mtu, "dhcp": True}
             self.nova.add_instance(
-                instance_id, port["project_id"], name, user_data, {"deploy": KEY}, metadata, ports=[nic]
+                instance_id, port["project_id"], name, user_data, {"deploy": key}, metadata, ports=[nic]
             )
         else:
-            self._write_folder(instance_id, name, user_data, metadata or {})
+            self._write_folder(instance_id, name, user_data, metadata or {}, key)
         agent = self.agents[backend]
         guest = Guest(agent.host, port["mac_address"], cidrs, mtu=mtu)
         self.neutron.bind(port, agent.host, instance_id)
@@ -59,11 +59,11 @@ class Cloud:
         agent.wait_ready(port["id"])
         return Server(instance_id, port, guest)
 
-    def _write_folder(self, instance_id, name, user_data, metadata):
+    def _write_folder(self, instance_id, name, user_data, metadata, key):
         folder = self.metadata_dir / instance_id
         folder.mkdir()
-        lines = [f'name = "{name}"', f'public_keys.deploy = "{KEY}"', "[meta]"]
-        lines += [f'"{key}" = "{value}"' for key, value in metadata.items()]
+        lines = [f'name = "{name}"', f'public_keys.deploy = "{key}"', "[meta]"]
+        lines += [f'"{item}" = "{value}"' for item, value in metadata.items()]
         (folder / "instance.toml").write_text("\n".join(lines))
         if user_data is not None:
             (folder / "user_data").write_bytes(user_data)

@@ -1,0 +1,51 @@
+"""cloudbase-init and Ignition, through Doorstep, against real Nova and against metadata_dir."""
+
+import base64
+import json
+
+import pytest
+
+from lab.clients import cloudbase_init, ignition
+from lab.system import run, wait_until
+
+backends = pytest.mark.parametrize("backend", ["nova", "metadata_dir"])
+PASSWORD = "/openstack/latest/password"
+
+
+@pytest.fixture(scope="module")
+def network(cloud):
+    return cloud.tenant.network("10.0.0.0/24")
+
+
+def rsa_key(path):
+    """Write a private key, and return its public half as OpenSSH writes it."""
+    run("openssl", "genpkey", "-algorithm", "RSA", "-pkeyopt", "rsa_keygen_bits:2048", "-out", path)
+    modulus = run("openssl", "rsa", "-in", path, "-noout", "-modulus").stdout.partition("=")[2]
+    fields = b"ssh-rsa", (65537).to_bytes(3), b"\0" + bytes.fromhex(modulus)
+    return "ssh-rsa " + base64.b64encode(b"".join(len(each).to_bytes(4) + each for each in fields)).decode()
+
+
+@backends
+def test_cloudbase_init_posts_a_password_that_the_keys_owner_can_read(cloud, network, backend, tmp_path):
+    key = rsa_key(tmp_path / "key.pem")
+    server = cloud.server(cloud.port(network), backend, "win1", user_data=b"#ps1\n", key=key)
+    found = cloudbase_init.boot(server.guest, "first secret")
+    assert (found["instance_id"], found["hostname"].split(".")[0]) == (server.id, "win1")
+    assert (found["public_keys"], found["user_data"], found["had_password"]) == ([key], "#ps1\n", False)
+
+    # Nova shows it only once its cache has expired.
+    posted = wait_until(lambda: server.guest.request(PASSWORD).text, "the password", 90, interval=0.5)
+    assert cloudbase_init.boot(server.guest, "second secret")["had_password"]
+    if backend == "metadata_dir":
+        assert cloud.agents[backend].command("password show", server.id, check=True).stdout == posted + "\n"
+    decrypt = "openssl", "pkeyutl", "-decrypt", "-inkey", tmp_path / "key.pem"
+    assert run(*decrypt, input=base64.b64decode(posted), text=False).stdout == b"first secret"
+
+
+@backends
+def test_ignition_fetches_its_configuration_or_learns_that_it_has_none(cloud, network, backend):
+    user = {"name": "core", "sshAuthorizedKeys": ["ssh-ed25519 AAAA deploy"]}
+    config = json.dumps({"ignition": {"version": "3.2.0"}, "passwd": {"users": [user]}}).encode()
+    configured, bare = (cloud.server(cloud.port(network), backend, user_data=each) for each in (config, None))
+    assert ignition.fetch(configured.guest)["passwd"]["users"] == [user]
+    assert not ignition.fetch(bare.guest).get("passwd")
