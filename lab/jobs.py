@@ -7,13 +7,24 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from lab.openstack.venvs import CHECKOUT
 
+# Open vSwitch 3.1's userspace connection tracker can fail this assertion on a busy machine, with or without Doorstep.
+SWITCH_BUG = "conn->conn_type == CT_CONN_TYPE_DEFAULT failed"
+
 
 def _run(name, command):
     start = time.monotonic()
+    passed, output = _attempt(command)
+    if not passed and SWITCH_BUG in output:
+        passed, again = _attempt(command)
+        output += f"\nOpen vSwitch crashed in its connection tracker, so this ran once more:\n{again}"
+    return name, passed, time.monotonic() - start, output
+
+
+def _attempt(command):
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         done = subprocess.run(command, cwd=CHECKOUT, stdin=subprocess.DEVNULL, stdout=log, stderr=log, check=False)
         log.seek(0)
-        return name, done.returncode == 0, time.monotonic() - start, log.read()
+        return done.returncode == 0, log.read()
 
 
 def run_all(commands, at_once):
