@@ -9,16 +9,21 @@ from lab import seal
 from lab.jobs import run_all
 from lab.openstack.venvs import CHECKOUT
 
-_AT_ONCE = 6
+_AT_ONCE = 7
 _PYTEST = (sys.executable, "-m", "lab.seal", sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider")
 # These take longest, so they start first. Their time-outs are the longer ones, so they give way to the rest.
-_COMPUTING = ("tests/openstack", "tests/guest", "tests/test_kernel_datapath.py")
+_COMPUTING = {
+    "tests/openstack": (),
+    "tests/guest": ("--ignore=tests/guest/parity",),
+    "tests/guest/parity": (),
+    "tests/test_kernel_datapath.py": (),
+}
 # These are slow, and their files share no set-up.
 _BY_FILE = ("system", "operations")
 
 
 def parts():
-    commands = {name: ("nice", "-n", "5", *_PYTEST, "--durations=5", name) for name in _COMPUTING}
+    commands = {name: ("nice", "-n", "5", *_PYTEST, "--durations=5", name, *more) for name, more in _COMPUTING.items()}
     files = [path for folder in _BY_FILE for path in (CHECKOUT / "tests" / folder).glob("test_*.py")]
     for path in sorted(files, key=lambda path: -path.stat().st_size):
         name = str(path.relative_to(CHECKOUT))
