@@ -16,7 +16,7 @@ Doorstep reads `/etc/doorstep/doorstep.conf`, or else the files of `--config-fil
 of `--config-dir`. Later files win. A stock `metadata_agent.ini` or `neutron_ovn_metadata_agent.ini` works
 unchanged. `doorstep sample-config` prints a file with every option, and `doorstep check` validates yours.
 
-The agent applies an edit within a second, and keeps the last good options if the edit is wrong. These need a
+The agent applies an edit in about a second, and keeps the last good options if the edit is wrong. These need a
 restart of the agent, which fails no request: `state_path`, `debug`, `driver`, `ovs_rundir`, `manage_services`,
 `user`, `metrics_listen`, `monitor_all`, `report_liveness`, and all of `[ovs]` and `[ovn]`. Before you change
 `state_path`, run `doorstep cleanup` with the old one.
