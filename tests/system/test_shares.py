@@ -58,7 +58,8 @@ def test_a_greedy_vm_reaches_a_limit_and_its_neighbour_is_served(scene, way):
 
 def test_a_deaf_vm_holds_a_quarter_of_the_places_at_nova(scene):
     with WAYS["never reads its user data"][0](scene):
-        wait_until(lambda: row(scene.site, "nova", "nova0")["scur"] == "16", "its places to be taken")
+        # An answer whose rest fits HAProxy's buffer frees its connection to Nova, but still holds its place.
+        wait_until(lambda: "conn_cur=16" in scene.site.haproxy.ask("@1 show table places"), "its places to be taken")
         scene.errands()[0]()
         assert int(row(scene.site, "nova", "nova0")["scur"]) <= 16
 
