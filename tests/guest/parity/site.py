@@ -7,12 +7,10 @@ from dataclasses import dataclass
 from lab.agent import Doorstep
 from lab.guest import METADATA, Guest
 from lab.host import Host
+from lab.jobs import SWITCH_BUG
 from lab.openstack.ovs_agent import plug
 from lab.openstack.stock_agent import StockAgent
 from lab.system import ip, run, sysctl, wait_until
-
-# Open vSwitch 3.1's userspace connection tracker can fail this assertion when the machine is busy.
-_CONNTRACK_BUG = "conn->conn_type == CT_CONN_TYPE_DEFAULT failed"
 
 
 class Network:
@@ -164,7 +162,7 @@ class Site:
         if self.host.vswitchd.running:
             return False
         last_words = self.host.vswitchd.output()[-500:]
-        assert _CONNTRACK_BUG in last_words, last_words
+        assert SWITCH_BUG in last_words, last_words
         self._start_switch()
         return True
 
