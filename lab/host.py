@@ -7,6 +7,9 @@ from lab.system import run, sysctl
 
 # "system" is the kernel datapath, which needs the openvswitch module.
 DATAPATH = os.environ.get("DOORSTEP_LAB_DATAPATH", "netdev")
+# ovn-controller gives each port and network the lowest free zones of the connection tracker.
+_ZONES = range(1, 129)
+_OPEN_STATES = "udp_first udp_single udp_multiple icmp_first icmp_reply tcp_syn_sent tcp_syn_recv"
 
 
 class Host:
@@ -64,6 +67,18 @@ class Host:
             "ovn-bridge-datapath-type": DATAPATH,
         }
         self.vsctl("set", "Open_vSwitch", ".", *(f'external_ids:{k}="{v}"' for k, v in settings.items()))
+        if DATAPATH == "netdev":
+            self._keep_tracked_connections()
         controller = self.daemon("controller", "ovn-controller", self.ovsdb, "--pidfile")
         ovn.sbctl("wait-until", "Chassis", self.chassis)
         return controller
+
+    def _keep_tracked_connections(self):
+        """Open vSwitch 3.1 aborts on a packet whose connection, under OVN's ACLs, has just timed out in its tracker.
+
+        A guest's DHCP and DNS clients send such packets, so here those connections outlast any test.
+        """
+        record = "--id=@new", "create", "Datapath", "datapath_version=0"
+        self.vsctl(*record, "--", "set", "Open_vSwitch", ".", "datapaths:netdev=@new")
+        timeouts = [f"{state}=86400" for state in _OPEN_STATES.split()]
+        self.vsctl(*(word for zone in _ZONES for word in ("--", "add-zone-tp", "netdev", f"zone={zone}", *timeouts)))

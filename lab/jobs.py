@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from lab.openstack.venvs import CHECKOUT
 
-# Open vSwitch 3.1's userspace connection tracker can fail this assertion on a busy machine, with or without Doorstep.
+# Open vSwitch 3.1's userspace connection tracker can fail this assertion, with or without Doorstep.
 SWITCH_BUG = "conn->conn_type == CT_CONN_TYPE_DEFAULT failed"
 
 
