@@ -138,8 +138,10 @@ def _southbound_emptied(site):
     run("ovsdb-tool", "create", ovn.directory / "sb.db", f"{SCHEMAS}/ovn-sb.ovsschema")
     ovn.sb_server.start()
     yield site.port
-    for daemon in (ovn.northd, site.host.controller):
-        daemon.start()
+    ovn.northd.start()
+    # ovn-controller 23.03 can hang for good if it starts while the database is being filled.
+    ovn.nbctl("--wait=sb", "sync")
+    site.host.controller.start()
 
 
 @_outage
