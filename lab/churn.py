@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import re
 import signal
 from dataclasses import dataclass, field
 from functools import partial
@@ -65,15 +66,21 @@ def killed_agent(site):
 
 
 def plug_at_same_number(cloud, port, guest):
+    """Return when the switch has acted on the plug, as it has long before a VM's first packet."""
     port.guest = guest
     reuse_number = ("--", "set", "Interface", guest.tap, f"ofport_request={_OFPORT}")
     guest.host.vsctl("--no-wait", *cloud.plug_words(port, guest.tap), *reuse_number)
+    # A tripwire that the plug sets off is a transaction of its own, so the wait is for one after that.
+    guest.host.vsctl("set", "Interface", guest.tap, "other_config:plugged=true")
 
 
 def unplug_and_wait(port):
     """One cable serves the old guest and the new, so the switch must have let go of it before the new one speaks."""
     guest, port.guest = port.guest, None
     guest.host.vsctl("del-port", guest.tap)
+    # The datapath's cache lags behind the switch. It shows a port that has gone by its number.
+    cache = "ovs-appctl", "dpctl/dump-flows", "--names"
+    wait_until(lambda: not re.search(r"in_port\(\d+\)", guest.host.run(*cache).stdout), "the switch's cache", 60)
 
 
 def reuse_cycles(site, cycles, chance):
