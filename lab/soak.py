@@ -138,7 +138,9 @@ def _peak_mib(site, stopping):
     peak = 0
     while not stopping.wait(0.5):
         with contextlib.suppress(OSError):
-            peak = max(peak, pss_mib(site.pids()))
+            # Until it has started, a child of the agent has the agent's name and the very same memory.
+            pids = [site.doorstep.agent.pid, *site.pids("responder", "haproxy")]
+            peak = max(peak, pss_mib(pids))
     return peak
 
 

@@ -9,7 +9,7 @@ import time
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from doorstep.agent.plan.retirement import MOST_OLD_WORKERS
+from doorstep.agent.plan.retirement import OLD_WORKERS_PER_VM
 from doorstep.responder.access_log import BURST_SECONDS
 from lab.greed import ECHO_PORT, WAYS, Scene, get, hold
 from lab.site import Lab
@@ -98,7 +98,7 @@ def test_a_deaf_vm_gets_no_copy_of_its_list_of_trunks_for_each_connection(scene)
 
 @pytest.fixture
 def small(lab):
-    return Scene(lab, "ovn", channel_connections_per_port=MOST_OLD_WORKERS + 4, connections_per_port=8)
+    return Scene(lab, "ovn", channel_connections_per_port=OLD_WORKERS_PER_VM + 5, connections_per_port=8)
 
 
 def reload(scene):
@@ -112,7 +112,7 @@ def test_connections_count_across_reloads_and_old_workers_are_ended_at_the_greed
     wait_until(lambda: row(site, "metadata", "FRONTEND")["scur"] == "8", "the idle connections")
     mount, pins = small.neighbour.guest.connect(ECHO_PORT), []
     assert echoes(mount)
-    for number in range(MOST_OLD_WORKERS + 2):
+    for number in range(OLD_WORKERS_PER_VM + 3):
         pins.append(nics[number % 2].connect(ECHO_PORT))
         assert echoes(pins[-1])
         reload(small)
@@ -121,12 +121,12 @@ def test_connections_count_across_reloads_and_old_workers_are_ended_at_the_greed
             for each in idle:
                 each.close()
             nics[0].wait_served(timeout=5)
-    wait_until(lambda: len(site.haproxy.processes().old) == MOST_OLD_WORKERS, "the bound")
+    wait_until(lambda: len(site.haproxy.processes().old) == OLD_WORKERS_PER_VM + 1, "the bound")
     assert echoes(mount)
-    assert [echoes(each) for each in pins] == [True, False, False, *[True] * (MOST_OLD_WORKERS - 1)]
+    assert [echoes(each) for each in pins] == [True, False, False, *[True] * OLD_WORKERS_PER_VM]
     wait_until(lambda: metric(site, "doorstep_limited_total", {"resource": "old_workers"}) == 2, "both to be counted")
 
-    held = f"/channel_connections {MOST_OLD_WORKERS}\n"
+    held = f"/channel_connections {OLD_WORKERS_PER_VM + 1}\n"
     wait_until(lambda: held in site.haproxy.ask("@1 show map held.map") + "\n", "the count to follow")
     more = [nics[number % 2].connect(ECHO_PORT) for number in range(4)]
     assert all(map(echoes, more))

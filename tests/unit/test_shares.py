@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from doorstep.agent.plan import shares
-from doorstep.agent.plan.retirement import MOST_OLD_WORKERS, workers_to_end
+from doorstep.agent.plan.retirement import MOST_OLD_WORKERS, OLD_WORKERS_PER_VM, workers_to_end
 from doorstep.agent.sources import names
 from doorstep.common.system.state import StateDirectory
 from doorstep.responder import retries
@@ -40,10 +40,16 @@ def test_subports_past_a_vms_share_of_slots_are_skipped_and_its_nics_and_neighbo
 
 
 def test_the_old_workers_that_end_are_those_of_the_vm_that_keeps_the_most():
-    workers = {number: {"greedy"} for number in range(MOST_OLD_WORKERS)}
+    workers = {number: {"greedy", "its twin"} for number in range(MOST_OLD_WORKERS)}
     assert workers_to_end(workers) == []
     workers |= {0: {"greedy", "a"}, 1: {"b"}, 2: {"greedy", "b"}, 100: {"a"}, 101: set()}
     assert workers_to_end(workers) == [3, 4]
+
+
+def test_a_vm_loses_the_oldest_workers_that_it_alone_keeps_beyond_its_share():
+    workers = {0: {"greedy", "a"}, 1: {"a"}, **{number: {"greedy"} for number in range(2, 2 + OLD_WORKERS_PER_VM)}}
+    assert workers_to_end(workers) == []
+    assert workers_to_end(workers | {100: {"greedy"}, 101: {"greedy"}, 102: set()}) == [2, 3]
 
 
 def test_one_vm_cannot_spend_the_hosts_retries_but_many_can():

@@ -11,7 +11,7 @@ import time
 from collections import Counter
 
 from doorstep.agent.plan.haproxy.limits import CHANNELS_TABLE, HELD_UNTIL, METADATA_TABLE
-from doorstep.agent.plan.retirement import MOST_OLD_WORKERS, workers_to_end
+from doorstep.agent.plan.retirement import workers_to_end
 from doorstep.common.contracts import paths
 from doorstep.common.errors import HostError
 from doorstep.common.system.haproxy_master import Master
@@ -26,6 +26,8 @@ _VALID_SECONDS = 10
 class OldWorkers:
     def __init__(self, directory: StateDirectory) -> None:
         self.count = self.ended = 0
+        # Setting this starts a round at once, so that workers do not pile up while reloads follow each other.
+        self.reloaded = threading.Event()
         self._master = Master(directory, timeout=1.0)
         # These are the connections of each worker, by share and table, when it was last asked.
         self._held: dict[int, Counter[str]] = {}
@@ -37,7 +39,8 @@ class OldWorkers:
 
         def follow_forever() -> None:
             while True:
-                time.sleep(_ROUND_SECONDS)
+                self.reloaded.wait(_ROUND_SECONDS)
+                self.reloaded.clear()
                 with contextlib.suppress(HostError):
                     self._follow()
 
@@ -63,17 +66,17 @@ class OldWorkers:
                 held[worker] = self._connections(worker)
         # In the middle of a reload, the current worker's count is kept for the next.
         self._held = {worker: each for worker, each in self._held.items() if worker == processes.current} | held
-        self._master.replace_map(processes.current, paths.HELD_MAP, _as_map(held))
-        self._has_told = bool(held)
         self._ending.intersection_update(processes.old)
         # The master lists the newest first.
         shares = {worker: {key.partition("/")[0] for key in each} for worker, each in reversed(held.items())}
         for worker in workers_to_end({worker: each for worker, each in shares.items() if worker not in self._ending}):
-            LOG.warning("cutting the connections of HAProxy worker %d: over %d are old", worker, MOST_OLD_WORKERS)
+            LOG.warning("cutting the connections of HAProxy worker %d: too many old workers are kept alive", worker)
             self._ending.add(worker)
             self.ended += 1
         for worker in self._ending:
             self._end(worker)
+        self._master.replace_map(processes.current, paths.HELD_MAP, _as_map(held))
+        self._has_told = bool(held)
 
     def _connections(self, worker: int) -> Counter[str]:
         found: Counter[str] = Counter()

@@ -116,6 +116,7 @@ class Proxy:
             if running:
                 with handing_over(self.master, self.old_workers, self._directory, config):
                     self._reload()
+                self.old_workers.reloaded.set()
         except HostError as error:
             pause = min(2 * refused.pause, _LONGEST_PAUSE_SECONDS) if refused else 1.0
             self._refused = _Refusal(config, str(error), pause, time.monotonic() + pause)
