@@ -7,11 +7,11 @@ import threading
 from concurrent.futures import Future
 from pathlib import Path
 
+from lab.openstack.venvs import CHECKOUT
 from lab.site import Lab
 from lab.system import run
 from lab.vm.machine import Machine
 
-CHECKOUT = Path(__file__).parents[2]
 MOST_SECONDS = 4000
 _OPTIONS = {"cwd": CHECKOUT, "check": False, "timeout": MOST_SECONDS}
 

@@ -4,13 +4,13 @@ import uuid
 from dataclasses import replace
 from pathlib import Path
 
-from doorstep.agent.cache import PortCache
 from doorstep.agent.plan.haproxy.syntax import Environment
 from doorstep.agent.plan.host import plan_host
 from doorstep.agent.plan.slots import SlotPool
 from doorstep.agent.snapshot import Listener, Port, Services, Snapshot
 from doorstep.common.config.loader import ConfigSource
 from doorstep.common.contracts.devices import MetadataPort
+from doorstep.common.model.cache import PortCache
 from doorstep.common.model.channels import Credentials, Endpoint, parse_channel
 from doorstep.common.model.switch import Interface, Switch
 

@@ -7,7 +7,7 @@ from doorstep.agent.host.tripwires import transactions
 from doorstep.agent.plan import flows, steering
 from doorstep.agent.plan.nics import claim_of, plan_nics
 from doorstep.agent.plan.slots import Slot
-from doorstep.agent.plan.tripwires import marker_of
+from doorstep.agent.plan.tripwires import marker_of, plan_tripwires
 from doorstep.agent.snapshot import Skipped
 from doorstep.common.contracts.devices import BridgePort, MetadataPort
 from doorstep.common.model.addresses import GATEWAY_MAC, LINK_LOCAL, POOL_MAC, alias_prefix, slot_of
@@ -131,8 +131,9 @@ def test_a_skipped_ports_metadata_packets_are_dropped():
 def test_a_tripwire_adds_the_guests_marker_once_the_guest_has_gone_and_another_vm_has_its_mac():
     tap = replace(TAPS["tap0"], vm_id=INSTANCES[0], vm_key="vm-id")
     twin = a_port(1, mac=MAC, network_id="net1")
-    plan, _ = planned(a_port(), twin, interfaces={"tap0": tap, "tap1": replace(TAPS["tap1"], attached_mac=MAC)})
-    [[gone, newcomer, absent, interface, _, addition, *_]] = transactions(plan.tripwires["tap0"])
+    plan, switch = planned(a_port(), twin, interfaces={"tap0": tap, "tap1": replace(TAPS["tap1"], attached_mac=MAC)})
+    tripwire = plan_tripwires(plan.guarded, switch, plan.strangers)["tap0"]
+    [[gone, newcomer, absent, interface, _, addition, *_]] = transactions(tripwire)
     assert (gone["until"], gone["rows"], newcomer["until"], newcomer["rows"]) == ("==", [], "!=", [])
     assert gone["where"] == [
         ["_uuid", "==", as_uuid(0)],

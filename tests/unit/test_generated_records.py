@@ -8,7 +8,6 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from doorstep.agent.cache import PortCache
 from doorstep.agent.plan.haproxy.config import proxy_config
 from doorstep.agent.plan.haproxy.syntax import Environment
 from doorstep.agent.snapshot import Port
@@ -17,6 +16,7 @@ from doorstep.agent.sources.ovs import read_snapshot
 from doorstep.common.contracts import paths, records
 from doorstep.common.contracts.identity import MapEntry
 from doorstep.common.errors import InputError
+from doorstep.common.model.cache import PortCache
 from doorstep.common.model.switch import Switch
 from doorstep.common.system import netns
 from doorstep.common.system.haproxy_master import map_lines

@@ -7,7 +7,7 @@ import pytest
 
 from doorstep.agent import reconciler
 from doorstep.agent.plan.revocation import Connection
-from doorstep.agent.snapshot import Snapshot
+from doorstep.agent.snapshot import Skipped, Snapshot
 from doorstep.common.errors import HostError
 from tests.unit.support import INSTANCES, SETTINGS, a_listener, a_port, planned, services
 
@@ -50,6 +50,18 @@ def test_old_flows_go_first_and_new_ones_come_after_identities_and_tripwires(hos
     order = ["FlowTable.withdraw", "Responder.set_table", "Proxy.set_maps", "Tripwires.apply", "FlowTable.apply"]
     order += ["connections.abort", "Devices.keep_only"]
     assert host.called(*order) == order
+
+
+def test_a_port_that_only_waits_is_reported_and_leaves_the_plan_as_it_was(host):
+    switch, offered, served = planned(a_port())[1], services(), {"port0": a_port()}
+    waiting = Skipped("port1", "not opened yet", interface="tap1", waiting=True)
+    before, during, after = (
+        host.reconciler.reconcile(Snapshot(ports), switch, offered).plan
+        for ports in (served, served | {"port1": waiting}, served | {"port1": a_port(1)})
+    )
+    assert (during.skipped, during.strangers) == ({"port1": waiting}, {"tap1"})
+    assert during.flows is before.flows
+    assert (after.skipped, after.ports.keys()) == ({}, {"port0", "port1"})
 
 
 def test_a_port_that_haproxy_has_not_confirmed_gets_no_flows_and_known_ones_keep_theirs(host):

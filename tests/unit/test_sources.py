@@ -5,13 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from doorstep.agent.cache import PortCache
 from doorstep.agent.snapshot import Port
 from doorstep.agent.sources.ovn.bindings import read_row
 from doorstep.agent.sources.ovn.ports import Knowledge, join
 from doorstep.agent.sources.ovs import read_snapshot
 from doorstep.common.contracts import records
 from doorstep.common.contracts.devices import BridgePort, MetadataPort
+from doorstep.common.model.cache import PortCache
 from doorstep.common.model.switch import OWNER_KEY, Interface, Switch
 from doorstep.common.ovsdb.local import read_switch
 from tests.unit.support import INSTANCES, planned
@@ -206,7 +206,8 @@ def test_the_switch_is_read_with_doorsteps_own_interfaces_apart():
             "Bridge": {2: {"name": "br", "ports": (3,), "datapath_type": "", "fail_mode": None}},
             "Port": {3: {"interfaces": (4, 5), "external_ids": {records.FACTS_KEY: "facts"}}},
             "Interface": {4: interface("tap", **{"vm-id": "vm"}), 5: interface("ours", **{OWNER_KEY: "1"})},
-        }
+        },
+        PortCache(),
     )
     theirs = Interface("tap", "br", 3, 4, 3, vm_id="vm", vm_key="vm-id", facts="facts", link_down=True)
     assert (switch.interfaces, list(switch.own_interfaces)) == ({"tap": theirs}, ["ours"])

@@ -19,7 +19,6 @@ from concurrent.futures import ThreadPoolExecutor
 from msgspec import Struct
 from msgspec.structs import replace
 
-from doorstep.agent.cache import PortCache
 from doorstep.agent.host import connections
 from doorstep.agent.host.devices import Devices
 from doorstep.agent.host.flow_table import FlowTable
@@ -32,13 +31,15 @@ from doorstep.agent.plan.host import Plan, plan_host
 from doorstep.agent.plan.revocation import Connection, forbidden, reassigned_ports
 from doorstep.agent.plan.slots import SlotPool
 from doorstep.agent.plan.standby import plan_standby
-from doorstep.agent.snapshot import Port, Services, Snapshot
+from doorstep.agent.plan.tripwires import plan_tripwires
+from doorstep.agent.snapshot import Port, Services, Skipped, Snapshot
 from doorstep.common.config.settings import Settings
 from doorstep.common.contracts import paths, records
 from doorstep.common.contracts.devices import BRIDGE, GATEWAY_PORT, OUTER_PATCH
 from doorstep.common.contracts.report import Report
 from doorstep.common.contracts.troubles import Code, Trouble
 from doorstep.common.errors import HostError
+from doorstep.common.model.cache import PortCache
 from doorstep.common.model.switch import Switch
 from doorstep.common.ovsdb import bridge
 from doorstep.common.ovsdb.database import Database
@@ -75,6 +76,7 @@ class Reconciler:
         self.tripwires = Tripwires(settings, directory)
         self._local, self._user, self._rundir = local, user, settings.ovs_rundir
         self._cache = PortCache()
+        self._planned: tuple[object, Plan] | None = None
         # A new guest waits for three programs. This runs one beside the next step.
         self._beside = ThreadPoolExecutor(1)
         self._devices = Devices(local, self.gateway)
@@ -117,9 +119,7 @@ class Reconciler:
         if self._slots is None or not self.gateway.namespace:
             return Outcome(troubles=tuple(self._troubles))
 
-        gateway, user = self.gateway, self._user
-        environment = Environment(gateway.namespace, gateway.ipv6, user.pw_uid, user.pw_gid, daemons.descriptor_limit())
-        plan = plan_host(self._without_refused(snapshot), switch, services, environment, self._slots, self._cache)
+        plan = self._plan(self._without_refused(snapshot), switch, services, self._slots)
         self._withdraw(self._slots.cookies_lost_in(plan.slots))
         self._slots = plan.slots
         with self._step(Code.SWITCH):
@@ -130,7 +130,7 @@ class Reconciler:
         self._publish_identities(plan)
         with self._step(Code.GATEWAY):
             routing.result()
-        self.tripwires.apply(plan.tripwires)
+        self.tripwires.apply(plan_tripwires(plan.guarded, switch, plan.strangers))
         unready, refused = self._install_flows(plan, switch)
         with self._step(Code.CONNECTIONS):
             self._sweep(plan)
@@ -167,6 +167,19 @@ class Reconciler:
             yield
         except (HostError, OSError) as error:
             self._troubles.append(Trouble(code, str(error)))
+
+    def _plan(self, snapshot: Snapshot, switch: Switch, services: Services, slots: SlotPool) -> Plan:
+        """A plug takes several passes. In most, a guest's interface or a skipped port is all that has changed."""
+        inert = {key: each for key, each in snapshot.ports.items() if isinstance(each, Skipped) and each.is_inert}
+        if inert:
+            snapshot = replace(snapshot, ports={key: each for key, each in snapshot.ports.items() if key not in inert})
+        gateway, user = self.gateway, self._user
+        environment = Environment(gateway.namespace, gateway.ipv6, user.pw_uid, user.pw_gid, daemons.descriptor_limit())
+        inputs = snapshot, replace(switch, interfaces={}), services, environment
+        if self._planned is None or self._planned[0] != inputs or self._planned[1].slots != slots:
+            self._planned = inputs, plan_host(*inputs, slots, self._cache)
+        plan = self._planned[1]
+        return replace(plan, skipped={**plan.skipped, **inert})
 
     def _guard(self, switch: Switch, last: Report) -> None:
         pool, standby = self._slots or self._recover(switch), plan_standby(last, switch)
@@ -296,5 +309,4 @@ class Reconciler:
         self.proxy.recheck()
         self.responder.recheck()
         for table in (self._flows, *self._steering.values()):
-            with contextlib.suppress(HostError):
-                table.audit()
+            table.audit()

@@ -80,6 +80,11 @@ class Skipped(Struct, frozen=True):
     # The cause lies with the cloud and not with the port, so the host has this trouble if it lasts.
     fault: Code | None = None
 
+    @property
+    def is_inert(self) -> bool:
+        """Say whether the rest of the host's plan is the same without this port."""
+        return self.bridge_port is None and self.as_parent is None
+
 
 class Snapshot(Struct, frozen=True):
     ports: Mapping[str, Port | Skipped] = field(default_factory=dict)

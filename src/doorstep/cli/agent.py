@@ -1,6 +1,7 @@
 """Run `doorstep agent`."""
 
 import argparse
+import gc
 import logging
 import os
 import sys
@@ -10,6 +11,8 @@ from doorstep.common.config.loader import ConfigSource
 
 
 def run(source: ConfigSource, _: argparse.Namespace) -> int:
+    # A pass makes thousands of values that hold no cycle. By default the collector would go over them many times.
+    gc.set_threshold(20_000)
     agent = Agent(source)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("doorstep").setLevel(logging.DEBUG if agent.progress.settings.debug else logging.INFO)

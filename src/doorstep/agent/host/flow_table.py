@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Collection, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from doorstep.agent.host.flow_counter import FlowCounter
@@ -11,6 +12,7 @@ from doorstep.common.model.difference import difference
 from doorstep.common.system.openflow import BridgeFlows, RefusedFlowError
 
 _COUNT_SECONDS = 1.0
+_AUDITOR = ThreadPoolExecutor(1, "audit")
 
 
 class FlowTable:
@@ -21,6 +23,7 @@ class FlowTable:
         self._counter: FlowCounter | None = None
         self._generation = 0
         self._counted_at = 0.0
+        self._audit: tuple[int, Future[bool]] | None = None
 
     def withdraw(self, cookies: Collection[int]) -> None:
         """Remove the flows that have these cookies."""
@@ -52,6 +55,8 @@ class FlowTable:
 
     def is_intact(self) -> bool:
         """Check the number of flows, without ever waiting for the switch."""
+        if self._has_failed_audit():
+            self._installed = None
         if self._installed is None or self._counter is None:
             return False
         try:
@@ -66,15 +71,28 @@ class FlowTable:
         return self._installed is not None
 
     def audit(self) -> None:
-        """Compare every flow, which is slow but also finds one that was changed in place."""
-        installed = self._installed
-        if installed is not None and self.switch.differs_from(str(f) for flows in installed.values() for f in flows):
-            self._installed = None
+        """Start to compare every flow, which also finds one that was changed in place. `is_intact` gets the result.
+
+        On a large host that takes a second, for which no new guest should wait.
+        """
+        if self._installed is not None:
+            lines = (str(flow) for flows in self._installed.values() for flow in flows)
+            self._audit = self._generation, _AUDITOR.submit(self.switch.differs_from, lines)
 
     def close(self) -> None:
         if self._counter:
             self._counter.close()
         self._counter = self._installed = None
+
+    def _has_failed_audit(self) -> bool:
+        if self._audit is None or not self._audit[1].done():
+            return False
+        (generation, differs), self._audit = self._audit, None
+        try:
+            # A write in the meantime leaves the comparison to the next audit.
+            return differs.result() and generation == self._generation
+        except HostError:
+            return False
 
     def _write(self, installed: FlowGroups | None, groups: FlowGroups) -> None:
         gone, come = flow_changes(installed or {}, groups)

@@ -1,11 +1,10 @@
 """Plan the whole host: all that the agent is to make true."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 
 from msgspec import Struct
 
-from doorstep.agent.cache import PortCache
 from doorstep.agent.plan import listeners, steering, wiring
 from doorstep.agent.plan.flows import SHARED, Flow, FlowGroups, gateway_flows, leaving_flows, network_flows
 from doorstep.agent.plan.haproxy.config import ProxyConfig, proxy_config
@@ -13,10 +12,11 @@ from doorstep.agent.plan.haproxy.syntax import Environment
 from doorstep.agent.plan.indirect_flows import stage_flows
 from doorstep.agent.plan.ports import PlannedPorts, PortPlan, plan_ports
 from doorstep.agent.plan.slots import SlotPool
-from doorstep.agent.plan.tripwires import Guarded, Tripwire, plan_tripwires
+from doorstep.agent.plan.tripwires import Guarded
 from doorstep.agent.snapshot import Services, Skipped, Snapshot
 from doorstep.common.contracts.devices import GATEWAY_PORT, Attachment, MetadataPort, SwitchPort
 from doorstep.common.contracts.table import ChannelEntry, ResponderSettings, Table
+from doorstep.common.model.cache import PortCache
 from doorstep.common.model.switch import Switch
 
 
@@ -35,8 +35,12 @@ class Plan(Struct, frozen=True):
     flows: FlowGroups
     # These are the flows on guests' own bridges, by bridge.
     steering: Mapping[str, FlowGroups]
-    # These are by the name of the guest's interface.
-    tripwires: Mapping[str, Tripwire]
+    # Tripwires are planned from these, and from the guests' interfaces, which nothing else in a plan depends on.
+    guarded: Sequence[Guarded]
+
+    @property
+    def strangers(self) -> set[str | None]:
+        return {each.interface for each in self.skipped.values() if each.waiting}
 
 
 def plan_host(
@@ -54,8 +58,6 @@ def plan_host(
         flows[SHARED] = cache.get(SHARED, _shared_flows, gateway.ofport)
         flows |= _network_flows(planned, switch, gateway.ofport, cache)
     cache.end_pass()
-    guarded = [Guarded(p.port_id, p.interface, p.mac, p.bridge_port) for each in ports if (p := each.port).interface]
-    strangers = {each.interface for each in planned.skipped.values() if each.waiting}
     return Plan(
         ports=planned.ports,
         skipped=planned.skipped,
@@ -69,7 +71,7 @@ def plan_host(
         table=Table(responder_settings, {each.key: each.entry for each in ports}, planned.trunks, channels, grants),
         flows=flows,
         steering=_steering(planned, attachments, switch),
-        tripwires=plan_tripwires(guarded, switch, strangers),
+        guarded=[each.guarded for each in ports if each.guarded],
     )
 
 

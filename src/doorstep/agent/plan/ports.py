@@ -7,17 +7,18 @@ from itertools import chain
 from msgspec import Struct
 from msgspec.structs import replace
 
-from doorstep.agent.cache import PortCache
 from doorstep.agent.plan import entries, shares, steering, wiring
 from doorstep.agent.plan.flows import Flow, link_of, port_flows
 from doorstep.agent.plan.indirect_flows import indirect_flows
 from doorstep.agent.plan.nics import Claim, Nic, claim_of, plan_nics
 from doorstep.agent.plan.slots import Slot, SlotPool, owners_of
+from doorstep.agent.plan.tripwires import Guarded
 from doorstep.agent.snapshot import Port, Skipped, Snapshot, TrunkParent
 from doorstep.common.config.settings import Settings
 from doorstep.common.contracts.devices import GATEWAY_PORT, Attachment, BridgePort
 from doorstep.common.contracts.table import GuestEntry, TrunksDocument
 from doorstep.common.model.addresses import USUAL_MTU, slot_prefix
+from doorstep.common.model.cache import PortCache
 from doorstep.common.model.switch import Switch
 
 
@@ -34,6 +35,7 @@ class PortPlan(Struct, frozen=True):
     # A port has no flows until the switch has numbered its attachment and the gateway.
     flows: tuple[Flow, ...]
     steering: tuple[Flow, ...]
+    guarded: Guarded | None
 
 
 class PlannedPorts(Struct, frozen=True):
@@ -60,7 +62,7 @@ def plan_ports(
 ) -> PlannedPorts:
     ports, skipped = _admit(snapshot.ports, settings.subports_inherit)
     bridge, secrets = switch.integration_bridge, settings.nova.secrets
-    needs = [cache.get(port.port_id, _needs, port, bridge) for port in shares.with_shares(ports, snapshot.ports, cache)]
+    needs = [cache.get(port.port_id, _needs, port, shares.holder_of(port, snapshot.ports), bridge) for port in ports]
     if refused := shares.over_their_share([(each.port, each.owners.values()) for each in needs], pool.assigned):
         skipped |= {port.port_id: port.skipped(shares.OVER_SHARE) for port in ports if port.port_id in refused}
         needs = [each for each in needs if each.port.port_id not in refused]
@@ -108,7 +110,8 @@ def _identity_giver(parent: Port | Skipped | None) -> Port | TrunkParent | None:
     return parent.as_parent if isinstance(parent, Skipped) else parent
 
 
-def _needs(port: Port, integration_bridge: str) -> _Needs:
+def _needs(port: Port, holder: str, integration_bridge: str) -> _Needs:
+    port = shares.with_share(port, holder)
     attachment = wiring.attachment_for(port.ingress, integration_bridge)
     return _Needs(port, owners_of(port), attachment, entries.vm_of(port), claim_of(port), port.as_parent)
 
@@ -145,4 +148,5 @@ def _plan_port(
         routes={} if mtu == USUAL_MTU else {slot_prefix(each.number, each.address): mtu for each in slots},
         flows=flows,
         steering=steered,
+        guarded=Guarded(port.port_id, port.interface, port.mac, port.bridge_port) if port.interface else None,
     )

@@ -6,16 +6,11 @@ from collections.abc import Collection, Container, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from doorstep.agent.cache import PortCache
 from doorstep.agent.snapshot import Port, Skipped
 
 # This is a quarter of the host's, and enough for 4,094 subports with two addresses each.
 SLOTS_PER_VM = 16384
 OVER_SHARE = f"its VM's other ports have the {SLOTS_PER_VM} slots that one VM may have"
-
-
-def with_shares(ports: Sequence[Port], known: Mapping[str, Port | Skipped], cache: PortCache) -> list[Port]:
-    return [cache.get(port.port_id, _with_share, port, _holder(port, known)) for port in ports]
 
 
 def over_their_share(claims: Sequence[tuple[Port, Collection[int]]], assigned: Container[int]) -> set[str]:
@@ -41,7 +36,7 @@ def over_their_share(claims: Sequence[tuple[Port, Collection[int]]], assigned: C
     return refused
 
 
-def _holder(port: Port, known: Mapping[str, Port | Skipped]) -> str:
+def holder_of(port: Port, known: Mapping[str, Port | Skipped]) -> str:
     """A tenant can put any device_id on a port, so an unconfirmed one groups ports only within their project."""
     found = known.get(port.parent_port_id) if port.parent_port_id else port
     nic = found.as_parent if isinstance(found, Skipped) else found
@@ -50,5 +45,5 @@ def _holder(port: Port, known: Mapping[str, Port | Skipped]) -> str:
     return f"vm {nic.instance_id}" if nic.vouched else f"claim {nic.project_id} {nic.instance_id}"
 
 
-def _with_share(port: Port, holder: str) -> Port:
+def with_share(port: Port, holder: str) -> Port:
     return replace(port, share=hashlib.sha256(holder.encode()).hexdigest()[:16])

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from typing import Any
 
-from doorstep.agent.cache import PortCache
 from doorstep.agent.snapshot import Port, Skipped, Snapshot, Trunk, TrunkParent, addresses_of, checked_instance
 from doorstep.common.contracts import records
 from doorstep.common.contracts.devices import BridgePort
@@ -11,6 +10,7 @@ from doorstep.common.contracts.records import PortFacts
 from doorstep.common.contracts.troubles import Trouble
 from doorstep.common.errors import InputError
 from doorstep.common.model import text
+from doorstep.common.model.cache import PortCache
 from doorstep.common.model.switch import Interface, Switch
 
 # A large trunk could have the same fault thousands of times.

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import ovs.poller
 from msgspec import Struct
 
-from doorstep.agent.cache import PortCache
 from doorstep.agent.plan.ports import plan_ports
 from doorstep.agent.plan.slots import SlotPool
 from doorstep.agent.plan.unserved import unserved_guests
@@ -15,6 +14,7 @@ from doorstep.agent.sources.ovn.source import OvnSource
 from doorstep.agent.sources.ovs import OvsSource
 from doorstep.common.config.settings import Settings
 from doorstep.common.errors import HostError
+from doorstep.common.model.cache import PortCache
 from doorstep.common.model.switch import Switch
 from doorstep.common.ovsdb import database, southbound
 from doorstep.common.ovsdb.local import LocalDatabase

@@ -9,6 +9,8 @@ Value = TypeVar("Value")
 
 def difference(before: Mapping[Key, Value], after: Mapping[Key, Value]) -> tuple[dict[Key, Value], dict[Key, Value]]:
     """Return the entries that differ, as they were and as they are. No value may be None."""
+    if before is after:
+        return {}, {}
     old = {key: value for key, value in before.items() if after.get(key) != value}
     return old, {key: value for key, value in after.items() if key in old or key not in before}
 

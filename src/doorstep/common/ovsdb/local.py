@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from doorstep.common.contracts.paths import TRIPWIRES_LOCK
 from doorstep.common.contracts.records import FACTS_KEY, READY_KEY
+from doorstep.common.model.cache import PortCache
 from doorstep.common.model.switch import MAC_KEY, OWNER_KEY, VM_KEYS, Bridge, Interface, Switch
 from doorstep.common.ovsdb.database import Database, Row
 
@@ -19,12 +20,13 @@ _COLUMNS = {
 class LocalDatabase:
     def __init__(self, remote: str) -> None:
         self.database = Database("Open_vSwitch", [remote], _COLUMNS)
+        self._cache = PortCache()
         self._switch: Switch | None = None
 
     def switch(self) -> Switch | None:
         """Return the same object until something changes, and None until the database has first answered."""
         if self.database.take_changes() and self.database.rows["Open_vSwitch"]:
-            switch = read_switch(self.database.rows)
+            switch = read_switch(self.database.rows, self._cache)
             self._switch = self._switch if switch == self._switch else switch
         return self._switch
 
@@ -40,7 +42,7 @@ def tripwires_stand(remote: str) -> bool:
         return not database.acquire(TRIPWIRES_LOCK)
 
 
-def read_switch(rows: Mapping[str, Mapping[int, Row]]) -> Switch:
+def read_switch(rows: Mapping[str, Mapping[int, Row]], cache: PortCache) -> Switch:
     bridges: dict[str, Bridge] = {}
     theirs: dict[str, Interface] = {}
     ours: dict[str, Interface] = {}
@@ -52,7 +54,8 @@ def read_switch(rows: Mapping[str, Mapping[int, Row]]) -> Switch:
             for key in port["interfaces"]:
                 row = rows["Interface"][key]
                 side = ours if OWNER_KEY in row["external_ids"] else theirs
-                side[row["name"]] = _interface(name, port_key, port["external_ids"], key, row)
+                side[row["name"]] = cache.get(row["name"], _interface, name, port_key, port["external_ids"], key, row)
+    cache.end_pass()
     return Switch(next(iter(rows["Open_vSwitch"].values()))["external_ids"], bridges, theirs, ours)
 
 

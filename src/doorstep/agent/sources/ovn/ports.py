@@ -6,7 +6,6 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from doorstep.agent.cache import PortCache
 from doorstep.agent.snapshot import Port, Skipped, Trunk, TrunkParent, addresses_of, checked_instance
 from doorstep.agent.sources.ovn.bindings import Binding, Localport
 from doorstep.common.contracts.devices import MetadataPort
@@ -14,6 +13,7 @@ from doorstep.common.contracts.records import MAX_SUBPORTS, SubportFacts
 from doorstep.common.contracts.troubles import Code
 from doorstep.common.errors import InputError
 from doorstep.common.model import text
+from doorstep.common.model.cache import PortCache
 from doorstep.common.model.switch import Interface
 
 _WAITING = "waiting for the Southbound database"
@@ -86,7 +86,8 @@ def join(known: Knowledge, cache: PortCache) -> Joined:
         ports |= {name: _without_binding(known, name, name in elsewhere) for name in unbound}
 
     awaited = [each for each in known.bindings if _is_awaited(known, each)]
-    unattached = filter(None, (localports.get(each.datapath) for each in awaited))
+    served = {each.datapath for each in everyone if isinstance(ports.get(each.name), Port)} if awaited else ()
+    unattached = filter(None, (localports.get(each.datapath) for each in awaited if each.datapath not in served))
     return Joined(
         ports=ports,
         awaited=frozenset(MetadataPort(each.name, each.mac) for each in unattached if not _holder(known, each)),
@@ -149,8 +150,9 @@ def _mac_rivals(bindings: Sequence[Binding], interfaces: Mapping[str, Interface]
         vm_id = interfaces[name].vm_id if name in interfaces else None
         return f"vm {vm_id.lower()}" if vm_id else f"port {name}"
 
+    macs = [mac for binding in bindings for mac in binding.claimed_macs]
     claimants = defaultdict(list)
-    for binding in bindings:
+    for binding in bindings if len(set(macs)) < len(macs) else ():
         for mac in binding.claimed_macs:
             claimants[binding.datapath, mac].append(binding)
     rivals = {}

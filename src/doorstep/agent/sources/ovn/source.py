@@ -5,7 +5,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from doorstep.agent.cache import PortCache
 from doorstep.agent.snapshot import Port, Snapshot
 from doorstep.agent.sources.ovn.bindings import Binding, Localport, read_row
 from doorstep.agent.sources.ovn.condition import Condition
@@ -15,6 +14,7 @@ from doorstep.agent.sources.ovn.ports import Knowledge, join, may_be_local
 from doorstep.common.config.settings import Southbound
 from doorstep.common.contracts import records
 from doorstep.common.contracts.troubles import Code, Trouble
+from doorstep.common.model.cache import PortCache
 from doorstep.common.model.switch import Interface, Switch
 from doorstep.common.ovsdb import southbound
 from doorstep.common.ovsdb.southbound import BINDINGS

@@ -3,26 +3,35 @@
 from collections.abc import Callable
 from typing import Any, TypeVar, TypeVarTuple
 
+from msgspec import Struct
+
 Arguments = TypeVarTuple("Arguments")
 Result = TypeVar("Result")
+
+
+class _Entry(Struct):
+    arguments: object
+    result: Any
+    last_pass: int = 0
 
 
 class PortCache:
     """It keeps a pure function's last result for each port, so it cannot change what a pass gives."""
 
     def __init__(self) -> None:
-        self._last_pass: dict[object, tuple[object, Any]] = {}
-        self._this_pass: dict[object, tuple[object, Any]] = {}
+        self._entries: dict[object, _Entry] = {}
+        self._pass = 0
 
     def get(self, port: str, function: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
-        key = port, function
-        entry = self._last_pass.get(key)
-        if entry is None or entry[0] != arguments:
-            entry = arguments, function(*arguments)
-        self._this_pass[key] = entry
-        result: Result = entry[1]
+        entry = self._entries.get((port, function))
+        if entry is None or entry.arguments != arguments:
+            entry = self._entries[port, function] = _Entry(arguments, function(*arguments))
+        entry.last_pass = self._pass
+        result: Result = entry.result
         return result
 
     def end_pass(self) -> None:
         """Forget all that this pass did not ask for."""
-        self._last_pass, self._this_pass = self._this_pass, {}
+        for key in [key for key, entry in self._entries.items() if entry.last_pass != self._pass]:
+            del self._entries[key]
+        self._pass += 1
