@@ -1,9 +1,11 @@
 """Run commands a few at a time. Each one's output is shown whole when it ends, and the last lines say which failed."""
 
+import os
 import subprocess
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import NamedTuple
 
 from lab.openstack.venvs import CHECKOUT
 
@@ -11,20 +13,29 @@ from lab.openstack.venvs import CHECKOUT
 SWITCH_BUG = "conn->conn_type == CT_CONN_TYPE_DEFAULT failed"
 
 
+class _Result(NamedTuple):
+    name: str
+    passed: bool
+    seconds: float
+    cpu_seconds: float
+
+
 def _run(name, command):
-    start = time.monotonic()
-    passed, output = _attempt(command)
-    if not passed and SWITCH_BUG in output:
-        passed, again = _attempt(command)
+    result, output = _attempt(name, command)
+    if not result.passed and SWITCH_BUG in output:
+        result, again = _attempt(name, command)
         output += f"\nOpen vSwitch crashed in its connection tracker, so this ran once more:\n{again}"
-    return name, passed, time.monotonic() - start, output
+    return result, output
 
 
-def _attempt(command):
+def _attempt(name, command):
+    start = time.monotonic()
     with tempfile.TemporaryFile("w+", errors="replace") as log:
-        done = subprocess.run(command, cwd=CHECKOUT, stdin=subprocess.DEVNULL, stdout=log, stderr=log, check=False)
+        process = subprocess.Popen(command, cwd=CHECKOUT, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        _, process.returncode, usage = os.wait4(process.pid, 0)
         log.seek(0)
-        return done.returncode == 0, log.read()
+        passed = process.returncode == 0
+        return _Result(name, passed, time.monotonic() - start, usage.ru_utime + usage.ru_stime), log.read()
 
 
 def run_all(commands, at_once):
@@ -32,11 +43,11 @@ def run_all(commands, at_once):
     results = []
     with ThreadPoolExecutor(at_once) as pool:
         for future in as_completed([pool.submit(_run, *each) for each in commands.items()]):
-            name, passed, seconds, output = future.result()
-            print(f"\n===== {name}\n{output}", end="", flush=True)
-            results.append((name, passed, seconds))
+            result, output = future.result()
+            print(f"\n===== {result.name}\n{output}", end="", flush=True)
+            results.append(result)
     print()
     width = max(map(len, commands))
-    for name, passed, seconds in sorted(results, key=lambda result: not result[1]):
-        print(f"{name:{width}} {'passed' if passed else 'FAILED'} in {seconds:.0f} s")
-    return 0 if all(passed for _, passed, _ in results) else 1
+    for name, passed, seconds, cpu_seconds in sorted(results, key=lambda result: not result.passed):
+        print(f"{name:{width}} {'passed' if passed else 'FAILED'} in {seconds:.0f} s, with {cpu_seconds:.0f} s of CPU")
+    return 0 if all(result.passed for result in results) else 1

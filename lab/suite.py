@@ -16,7 +16,6 @@ _COMPUTING = {
     "tests/openstack": (),
     "tests/guest": ("--ignore=tests/guest/parity",),
     "tests/guest/parity": (),
-    "tests/test_kernel_datapath.py": (),
 }
 # These are slow, and their files share no set-up.
 _BY_FILE = ("system", "operations")

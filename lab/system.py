@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 import signal
 import subprocess
 import time
@@ -16,11 +17,18 @@ def wait_until(condition, what, timeout=20.0, interval=0.02):
     """Return the condition's first true value. `what` names it in the error."""
     deadline = time.monotonic() + timeout
     while True:
+        spent = _cpu_of_commands()
         if value := condition():
             return value
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited {timeout} s for {what}")
-        time.sleep(interval)
+        # A condition that runs a costly command would otherwise take a whole core from what it waits for.
+        time.sleep(max(interval, min(3 * (_cpu_of_commands() - spent), 1)))
+
+
+def _cpu_of_commands():
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
 
 
 def inside(namespace):

@@ -3,7 +3,6 @@ import re
 import pytest
 
 from lab.site import Lab
-from lab.vm import kernel_datapath
 
 _COMPLAINT = re.compile(r" doorstep\.|\|(EMER|ERR)\||fatal_signal| ERROR (?!stevedore|\S*impl_rabbit|\S*ml2.managers)")
 
@@ -28,18 +27,3 @@ def pytest_runtest_makereport():
             if lines:
                 report.sections.append((log.name, "\n".join(line[:400] for line in lines[-30:])))
     return report
-
-
-def _kernel_driver(item):
-    return item.callspec.params.get("kernel_driver") if hasattr(item, "callspec") else None
-
-
-@pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: _kernel_driver(item) is not None)
-
-
-@pytest.fixture(scope="session", autouse=True)
-def kernel_runs(request):
-    drivers = filter(None, map(_kernel_driver, request.session.items))
-    return {driver: kernel_datapath.start(driver) for driver in drivers}

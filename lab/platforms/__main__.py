@@ -8,6 +8,8 @@ _MODULE = (sys.executable, "-m")
 _SEALED = (*_MODULE, "lab.seal", *_MODULE)
 # The longest come first, so that both cores are busy to the end.
 ROWS = {
+    "kernel-ovn": (*_SEALED, "lab.platforms.kernel_datapath", "ovn"),
+    "kernel-ovs": (*_SEALED, "lab.platforms.kernel_datapath", "ovs"),
     "debian13": (*_MODULE, "lab.platforms.debian13", "core"),
     "neutron26": (*_MODULE, "lab.platforms.neutron26"),
     "no-ipv6": (*_SEALED, "lab.platforms.no_ipv6"),
@@ -22,7 +24,7 @@ ROWS = {
 def main(names):
     if unknown := [name for name in names if name not in ROWS]:
         sys.exit(f"the matrix has no row {unknown[0]!r}; its rows are {', '.join(ROWS)}")
-    return run_all({name: ROWS[name] for name in names or ROWS}, at_once=2)
+    return run_all({name: ROWS[name] for name in names or ROWS}, at_once=3)
 
 
 if __name__ == "__main__":

@@ -2,8 +2,8 @@
 
 import sys
 
+from lab.platforms import kernel_datapath
 from lab.site import Lab
-from lab.vm import kernel_datapath
 from lab.vm.machine import Machine
 
 
