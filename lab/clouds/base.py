@@ -28,6 +28,7 @@ class Network:
     metadata_port_id: str = field(default_factory=new_id)
     metadata_mac: str = field(default_factory=new_mac)
     api_channels: tuple = ()
+    policy: dict = field(default_factory=dict)
     _hosts: object = field(default_factory=lambda: itertools.count(5))
 
     def addresses(self, number):
@@ -55,6 +56,9 @@ class Port:
     parent: "Port | None" = None
     vlan: int | None = None
     subports: list = field(default_factory=list)
+    policy: dict = field(default_factory=dict)
+    # It is coming to its host by live migration.
+    arriving: bool = False
     # Set while it is plugged.
     guest: Guest | None = None
 
@@ -71,8 +75,8 @@ class Cloud:
     def doorstep(self, host=None, **options):
         return Doorstep(host or self.host, ovn=self.ovn, **options)
 
-    def network(self, *cidrs, mtu=1500):
-        network = Network(cidrs or ("10.0.0.0/24", "fd00:1::/64"), mtu)
+    def network(self, *cidrs, mtu=1500, **details):
+        network = Network(cidrs or ("10.0.0.0/24", "fd00:1::/64"), mtu, **details)
         self.save_network(network)
         return network
 

@@ -12,6 +12,10 @@ def _setting(column, values):
     return [f"{column}:{json.dumps(key)}={json.dumps(value)}" for key, value in values.items()]
 
 
+def _policy(owner):
+    return {records.POLICY_KEY: records.encode_policy(tuple(owner.policy.items()))} if owner.policy else {}
+
+
 class OvnCloud(Cloud):
     driver = "ovn"
 
@@ -35,6 +39,7 @@ class OvnCloud(Cloud):
             "neutron:cidrs": " ".join(cidrs),
             "neutron:mtu": str(network.mtu),
             records.OPEN_KEY: records.encode_open(network.api_channels),
+            **_policy(network),
         }
         addresses = " ".join([network.metadata_mac, *(cidr.partition("/")[0] for cidr in cidrs if "." in cidr)])
         return [
@@ -60,6 +65,7 @@ class OvnCloud(Cloud):
             "neutron:project_id": port.project_id,
             "neutron:network_name": switch,
             "neutron:cidrs": " ".join(port.cidrs),
+            **_policy(port),
         }
         nesting = (port.parent.id, port.vlan) if port.parent else ()
         return [

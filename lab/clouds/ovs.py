@@ -26,6 +26,9 @@ def facts_of(port):
         channels=tuple(port.network.api_channels),
         subports=subports,
         parent_port_id=port.parent.id if port.parent else None,
+        network_policy=tuple(port.network.policy.items()),
+        policy=tuple(port.policy.items()),
+        arriving=port.arriving,
     )
     return records.encode_facts(facts)
 

@@ -107,6 +107,7 @@ class Agent:
                     self._sleep()
         finally:
             self._reconciler.tripwires.flush()
+            self._reconciler.memory.save()
             self._saver.follow(self.progress, at_once=True)
         self._tell_neutron()
         LOG.info("stopping; guests are still served")
@@ -144,6 +145,7 @@ class Agent:
         if ticked or acted:
             self._publish()
         if ticked:
+            self._reconciler.memory.save()
             self._saver.follow(self.progress)
             self._tell_neutron()
         return acted

@@ -16,6 +16,7 @@ from doorstep import __version__
 from doorstep.agent import report
 from doorstep.agent.plan.haproxy.limits import COUNTED
 from doorstep.agent.reconciler import Outcome
+from doorstep.common.contracts.guards import REHEARSED, Guard
 from doorstep.common.contracts.report import ChannelReport, Status
 from doorstep.common.errors import HostError
 from doorstep.common.health import frames
@@ -90,6 +91,7 @@ class Metrics(Collector):
         yield _counter("proxy_reloads", "Times that the agent reloaded HAProxy.", [], [[progress.reloads]])
         yield from _traffic(seen)
         yield from _dropped(progress.settings.ovs_rundir)
+        yield from _guards(seen, progress.settings.ovs_rundir)
         yield from _backends(seen.status)
         yield from _responder(seen)
         yield from _limits(seen, progress)
@@ -134,6 +136,16 @@ def _dropped(rundir: Path) -> Iterator[Metric]:
     with contextlib.suppress(HostError):
         counts = [(reason.name.lower(), count) for reason, count in frames.dropped(rundir).items()]
         yield _counter("dropped_frames", "Frames for a metadata address that were dropped.", ["reason"], counts)
+
+
+def _guards(seen: Examination, rundir: Path) -> Iterator[Metric]:
+    with contextlib.suppress(HostError):
+        refused, would = ([(each, seen.master.counter(each.counter)) for each in kind] for kind in (Guard, REHEARSED))
+        yield _counter("policy_refused_requests", "Requests that a guard refused.", ["guard"], refused)
+        yield _counter("policy_would_stop_requests", "Served requests that a setting would stop.", ["setting"], would)
+    with contextlib.suppress(HostError):
+        forwarded = [[frames.forwarded(rundir)]]
+        yield _counter("forwarded_connections", "Metadata connections from behind a guest's own router.", [], forwarded)
 
 
 def _backends(status: Status) -> Iterator[Metric]:

@@ -22,12 +22,14 @@ from msgspec.structs import replace
 from doorstep.agent.host import connections
 from doorstep.agent.host.devices import Devices
 from doorstep.agent.host.flow_table import FlowTable
+from doorstep.agent.host.memory import Memory
 from doorstep.agent.host.proxy import Proxy
 from doorstep.agent.host.responder import Responder
 from doorstep.agent.host.tripwires import Tripwires
 from doorstep.agent.plan.flows import FlowGroups
 from doorstep.agent.plan.haproxy.syntax import Environment
 from doorstep.agent.plan.host import Plan, plan_host
+from doorstep.agent.plan.policies import alias_entries
 from doorstep.agent.plan.revocation import Connection, forbidden, reassigned_ports
 from doorstep.agent.plan.slots import SlotPool
 from doorstep.agent.plan.standby import plan_standby
@@ -74,6 +76,7 @@ class Reconciler:
         self.proxy = Proxy(directory, settings.manage_services)
         self.responder = Responder(directory, settings.manage_services)
         self.tripwires = Tripwires(settings, directory)
+        self.memory = Memory(directory)
         self._local, self._user, self._rundir = local, user, settings.ovs_rundir
         self._cache = PortCache()
         self._planned: tuple[object, Plan] | None = None
@@ -119,6 +122,7 @@ class Reconciler:
         if self._slots is None or not self.gateway.namespace:
             return Outcome(troubles=tuple(self._troubles))
 
+        snapshot = replace(snapshot, remembered=self.memory.follow(snapshot.ports, switch))
         plan = self._plan(self._without_refused(snapshot), switch, services, self._slots)
         self._withdraw(self._slots.cookies_lost_in(plan.slots))
         self._slots = plan.slots
@@ -216,7 +220,8 @@ class Reconciler:
         with self._step(Code.RESPONDER):
             self.responder.set_table(plan.table)
         with self._step(Code.HAPROXY):
-            self.proxy.set_maps({paths.GUESTS_MAP: plan.guests_map, paths.GRANTS_MAP: plan.table.grants})
+            grants = {**plan.table.grants, **alias_entries(plan.services.settings)}
+            self.proxy.set_maps({paths.GUESTS_MAP: plan.guests_map, paths.GRANTS_MAP: grants})
         if self._swept and (ports := reassigned_ports(self._swept, plan)):
             # This comes before the reload, while all that is on these ports is the old channel's.
             with self._step(Code.CONNECTIONS):
@@ -307,6 +312,7 @@ class Reconciler:
         self._refused.clear()
         self.gateway.recheck()
         self.proxy.recheck()
+        self.memory.recheck()
         self.responder.recheck()
         for table in (self._flows, *self._steering.values()):
             table.audit()

@@ -148,6 +148,7 @@ def _planned(planned: PortPlan, plan: Plan, progress: Progress, vlans: Mapping[s
         metadata_port=ingress if isinstance(ingress, MetadataPort) else None,
         channels=tuple(each.name for name, each in table.channels.items() if is_granted(table.grants, name, port)),
         omissions=port.omissions,
+        metadata_policy=planned.policy,
         ovn_ofports=_ofports(planned, progress.switch) if isinstance(ingress, MetadataPort) and progress.switch else (),
     )
 

@@ -12,6 +12,7 @@ from doorstep.common.contracts.troubles import Code
 from doorstep.common.errors import InputError
 from doorstep.common.model import text
 from doorstep.common.model.channels import Channel, Credentials, Endpoint
+from doorstep.common.model.policy import Overrides
 
 # Each pair is a backend as it was written, and one of its addresses.
 Servers = tuple[tuple[Endpoint, Endpoint], ...]
@@ -48,6 +49,13 @@ class Port(Identity, frozen=True, kw_only=True):
     parent_port_id: str | None = None
     # Each of these says what part of the port's record is left out, and why.
     omissions: tuple[str, ...] = ()
+    network_policy: Overrides = ()
+    policy: Overrides = ()
+    # The VM is plugged with this interface, which on a trunk need not be the port's. A new plug makes a new row.
+    tap: str | None = None
+    tap_row: int | None = None
+    # The port is coming by live migration.
+    arriving: bool = False
 
     @property
     def as_parent(self) -> TrunkParent | None:
@@ -86,12 +94,23 @@ class Skipped(Struct, frozen=True):
         return self.bridge_port is None and self.as_parent is None
 
 
+class Remembered(Struct, frozen=True):
+    """The agent keeps this itself, since no database has it."""
+
+    # Each NIC's ID maps to the time when its VM's boot window opened.
+    boots: Mapping[str, int] = field(default_factory=dict)
+    # This stands in for the shared secret on a host that has none.
+    token_secret: str = ""
+
+
 class Snapshot(Struct, frozen=True):
     ports: Mapping[str, Port | Skipped] = field(default_factory=dict)
     # This is the record under CHANNELS_KEY, as Neutron wrote it.
     api_channels: str | None = None
     # These belong to the networks of ports that are bound to this host but not plugged yet.
     awaited: frozenset[MetadataPort] = frozenset()
+    # The reconciler adds this.
+    remembered: Remembered = field(default_factory=Remembered)
 
 
 class Listener(Struct, frozen=True):

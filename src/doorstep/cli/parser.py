@@ -204,6 +204,12 @@ def _add_ports(commands: Any) -> None:
         help="a gateway of the guest's that nothing holds, for which Doorstep is to answer ARP",
         **several,
     )
+    add.add_argument(
+        "--metadata-policy",
+        metavar="KEY=VALUE",
+        help="overrides that key of [metadata_policy] for this port; repeatable",
+        **several,
+    )
     remove = _command(actions, "remove", "port.remove", "stop serving an interface", "It stays on its bridge.")
     remove.add_argument("interface", metavar="IFACE")
     for each in (add, remove):

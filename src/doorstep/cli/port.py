@@ -12,7 +12,7 @@ from doorstep.common.contracts.records import FACTS_KEY, READY_KEY, PortFacts
 from doorstep.common.contracts.report import Report
 from doorstep.common.errors import HostError, InputError
 from doorstep.common.health import agent_report
-from doorstep.common.model import text
+from doorstep.common.model import policy, text
 from doorstep.common.model.switch import Interface, Switch
 from doorstep.common.ovsdb.database import edit_map, is_row
 from doorstep.common.ovsdb.local import LocalDatabase
@@ -106,6 +106,10 @@ def _facts(interface: Interface, arguments: argparse.Namespace) -> PortFacts:
         gateways = tuple(str(ipaddress.IPv4Address(each)) for each in arguments.unused_gateway)
     except ValueError as error:
         raise InputError(f"--unused-gateway must be an IPv4 address: {error}") from None
+    try:
+        overrides = policy.parse_assignments(arguments.metadata_policy)
+    except InputError as error:
+        raise InputError(f"--metadata-policy: {error}") from None
     return PortFacts(
         port_id=text.identifier(interface.iface_id or interface.name, "the interface's iface-id or name,"),
         project_id=text.token(arguments.project, "--project"),
@@ -115,6 +119,7 @@ def _facts(interface: Interface, arguments: argparse.Namespace) -> PortFacts:
         device_id=text.identifier(arguments.instance, "--instance"),
         origin="local",
         unused_gateways=gateways,
+        policy=overrides,
     )
 
 
@@ -130,4 +135,5 @@ def _listed(interface: Interface) -> dict[str, Any]:
     except InputError as error:
         return {**place, "error": str(error)}
     keys = ("port_id", "project_id", "network_id", "mac", "cidrs", "unused_gateways", "origin")
-    return {**place, "instance_id": facts.device_id, **{key: getattr(facts, key) for key in keys}}
+    shown = {key: getattr(facts, key) for key in keys}
+    return {**place, "instance_id": facts.device_id, **shown, "metadata_policy": dict(facts.policy)}

@@ -4,9 +4,10 @@ import http.client
 import json
 import os
 import random
+import re
 import socket
 import time
-from typing import Callable, Iterator, List, NamedTuple, Optional, Sequence, Tuple, TypeVar
+from typing import Callable, Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple, TypeVar
 
 from doorstep.guest.documents import METADATA_IPV4, METADATA_IPV6, Unavailable
 from doorstep.guest.interfaces import Interface, read_interfaces
@@ -15,6 +16,7 @@ from doorstep.guest.topology import Topology
 
 TRUNKS_PATH = "/doorstep/v1/trunks"
 CHANNELS_PATH = "/doorstep/v1/channels"
+TOKEN_PATH, TOKEN_HEADER, TOKEN_SECONDS = "/latest/api/token", "X-aws-ec2-metadata-token", 21600
 CONNECT_SECONDS = 3
 # The service holds a request for up to 10 s while it is not ready.
 ANSWER_SECONDS = 15
@@ -69,12 +71,34 @@ def connect(endpoint: Endpoint) -> socket.socket:
     return connection
 
 
+def send(
+    connection: socket.socket, endpoint: Endpoint, method: str, path: str, headers: Dict[str, str]
+) -> http.client.HTTPResponse:
+    client = http.client.HTTPConnection(endpoint.host, endpoint.port)
+    client.sock = connection
+    client.request(method, path, headers={"User-Agent": "doorstep-guest", **headers})
+    return client.getresponse()
+
+
+def ask_for_token(endpoint: Endpoint) -> Dict[str, str]:
+    """Return the header that carries a session token, or none: an older host issues none, and needs none."""
+    lifetime = {TOKEN_HEADER + "-ttl-seconds": str(TOKEN_SECONDS)}
+    try:
+        with connect(endpoint) as connection, send(connection, endpoint, "PUT", TOKEN_PATH, lifetime) as response:
+            token = response.read(1024).decode("latin-1") if response.status == 200 else ""
+    except (OSError, http.client.HTTPException):
+        return {}
+    return {TOKEN_HEADER: token} if re.fullmatch(r"[!-~]+", token) else {}
+
+
 class Service:
     """The client opens its own sockets, so proxy variables and redirects have no effect."""
 
     def __init__(self, chosen: Optional[Endpoint]) -> None:
         self._chosen = chosen
         self._last_good = ""
+        # Each endpoint maps to the headers that carry its session token, and to when that is renewed.
+        self._tokens: Dict[str, Tuple[Dict[str, str], float]] = {}
 
     def get(self, path: str, held_seconds: int = 0) -> Tuple[object, str]:
         """Return the document at `path` and its ETag, from the first endpoint that answers."""
@@ -98,12 +122,16 @@ class Service:
                 return answer
         raise Unavailable(f"no usable answer from the metadata service ({'; '.join(reasons)})")
 
-    @staticmethod
-    def _exchange(connection: socket.socket, endpoint: Endpoint, path: str) -> Tuple[object, str]:
-        client = http.client.HTTPConnection(endpoint.host, endpoint.port)
-        client.sock = connection
-        client.request("GET", path, headers={"User-Agent": "doorstep-guest"})
-        with client.getresponse() as response:
+    def _token(self, endpoint: Endpoint) -> Dict[str, str]:
+        known = self._tokens.get(str(endpoint))
+        if known is None or time.monotonic() > known[1]:
+            known = self._tokens[str(endpoint)] = ask_for_token(endpoint), time.monotonic() + TOKEN_SECONDS / 2
+        return known[0]
+
+    def _exchange(self, connection: socket.socket, endpoint: Endpoint, path: str) -> Tuple[object, str]:
+        with send(connection, endpoint, "GET", path, self._token(endpoint)) as response:
+            if response.status == 401:
+                del self._tokens[str(endpoint)]
             if response.status != 200:
                 hint = "; does this cloud run Doorstep?" if response.status == 404 else ""
                 raise Unavailable(f"HTTP {response.status}{hint}")

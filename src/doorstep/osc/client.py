@@ -40,21 +40,27 @@ class Client:
             raise CommandError(f"No channel with a name or ID of {name_or_id!r} is offered to this project")
         return found[0]
 
-    def network(self, name_or_id: str) -> dict[str, Any]:
-        network_id = self._network.find_network(name_or_id, ignore_missing=False).id
-        return dict(self._call("GET", f"/networks/{network_id}")["network"])
+    def show(self, kind: str, name_or_id: str) -> dict[str, Any]:
+        """Return a "network" or a "port" with all its attributes, which the SDK would not."""
+        if not name_or_id:
+            raise CommandError(f"The {kind}'s name is empty")
+        found = getattr(self._network, f"find_{kind}")(name_or_id, ignore_missing=False)
+        return dict(self._call("GET", f"/{kind}s/{found.id}")[kind])
 
     def open_on(self, network: str) -> list[str]:
-        return list(self.network(network).get(_MANY, ()))
+        return list(self.show("network", network).get(_MANY, ()))
 
     def change_open(self, name_or_id: str, change: Callable[[set[str]], set[str]]) -> None:
-        """Change a network's list of channels without undoing what somebody else changes meanwhile."""
+        self.change("network", name_or_id, lambda network: {_MANY: sorted(change(set(network[_MANY])))})
+
+    def change(self, kind: str, name_or_id: str, changes: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+        """Change a network or a port without undoing what somebody else changes meanwhile."""
         for _ in range(_ATTEMPTS):
-            network = self.network(name_or_id)
+            present = self.show(kind, name_or_id)
             response = self._network.put(
-                f"/networks/{network['id']}",
-                json={"network": {_MANY: sorted(change(set(network[_MANY])))}},
-                headers={"If-Match": f"revision_number={network['revision_number']}"},
+                f"/{kind}s/{present['id']}",
+                json={kind: changes(present)},
+                headers={"If-Match": f"revision_number={present['revision_number']}"},
             )
             if response.status_code != _PRECONDITION_FAILED:
                 break

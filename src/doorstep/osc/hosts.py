@@ -18,6 +18,7 @@ class List(command.Lister):
         parser = super().get_parser(prog_name)
         parser.add_argument("--state", choices=_STATES, action="append", help="Only those in this state (repeatable)")
         parser.add_argument("--behind", action="store_true", help="Only those that may lack a change to the channels")
+        parser.add_argument("--no-policy", action="store_true", help="Only those that enforce no metadata policy")
         return parser
 
     def take_action(self, arguments: argparse.Namespace) -> Any:
@@ -26,12 +27,14 @@ class List(command.Lister):
                 *(host[field] for field in ("host", "version", "state", "channels")),
                 *((host["ports"] or {}).get(state) for state in PORT_STATES),
                 format_columns.ListColumn([each["code"] for each in host["troubles"]]),
+                host.get("metadata_policy"),
             ]
             for host in self.app.client_manager.doorstep.hosts()
             if host["state"] in (arguments.state or [host["state"]])
             if not arguments.behind or host["channels"] in ("behind", "unknown")
+            if not arguments.no_policy or host.get("metadata_policy") != "enforced"
         ]
-        return ["Host", "Version", "State", "Channels", *map(str.title, PORT_STATES), "Troubles"], rows
+        return ["Host", "Version", "State", "Channels", *map(str.title, PORT_STATES), "Troubles", "Policy"], rows
 
 
 class Show(command.ShowOne):

@@ -1,6 +1,7 @@
 """Plan what HAProxy's map and the responder's table say about each guest."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from doorstep.agent.plan.slots import Slot, sources_of
 from doorstep.agent.snapshot import Port, TrunkParent
@@ -33,7 +34,12 @@ def _vm_key(instance_id: str, vouched: bool, port_id: str) -> str:
 
 
 def map_entries(
-    port: Port, slots: Sequence[Slot], has_aliases: bool, has_trunks: bool, secrets: Sequence[str]
+    port: Port,
+    slots: Sequence[Slot],
+    has_aliases: bool,
+    has_trunks: bool,
+    secrets: Sequence[str],
+    guards: Mapping[str, Any],
 ) -> dict[str, str]:
     route = Route.NO_INSTANCE if not port.instance_id else Route.WITH_TRUNKS if has_trunks else Route.DIRECT
     signed = [signature(secret, port.instance_id) if port.instance_id else "" for secret in secrets]
@@ -43,6 +49,7 @@ def map_entries(
     return {
         prefix: MapEntry(
             **port.identity_fields(),
+            **guards,
             key=guest_key(slots),
             route=route,
             signature=signed[0],

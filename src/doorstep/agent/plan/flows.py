@@ -18,6 +18,7 @@ from doorstep.agent.plan.slots import Slot
 from doorstep.agent.plan.tripwires import marker_of
 from doorstep.agent.snapshot import Port
 from doorstep.common.contracts.devices import MetadataPort
+from doorstep.common.contracts.drops import PORT_REGISTER
 from doorstep.common.model.addresses import (
     GATEWAY_MAC,
     LINK_LOCAL,
@@ -35,6 +36,8 @@ _UNTAGGED = "vlan_tci=0/0x1fff"
 # A frame that is looked up in table 0 again has its stage in this register. `indirect_flows` uses 1 to 4.
 STAGE, _LEAVING = "reg0", 5
 _NO_PORT = 0xFFFF
+# This matches a frame in that stage whose tripwire has not tripped, and this sends it on.
+MAY_LEAVE, LEAVE = f"{STAGE}={_LEAVING},reg5={_NO_PORT:#x}", "output:NXM_NX_REG6[0..15]"
 _AS_POOL = f"set_field:{POOL_MAC}->eth_src,set_field:{GATEWAY_MAC}->eth_dst"
 SOLICITATION = f"icmp6,icmp_type=135,icmp_code=0,nd_target={METADATA_V6}"
 TO_METADATA = (f"ip,nw_dst={METADATA_V4}", f"ipv6,ipv6_dst={METADATA_V6}")
@@ -99,7 +102,7 @@ def unless_tripped(link: Link, port: int) -> str:
 
 def leaving_flows() -> tuple[Flow, ...]:
     return (
-        Flow(0, f"priority=1001,{STAGE}={_LEAVING},reg5={_NO_PORT:#x}", "output:NXM_NX_REG6[0..15]"),
+        Flow(0, f"priority=1001,{MAY_LEAVE}", LEAVE),
         Flow(0, f"priority=1000,{STAGE}={_LEAVING}", "drop"),
     )
 
@@ -130,8 +133,9 @@ def port_flows(port: Port, slots: Sequence[Slot], attachment: int, gateway: int)
         flows += _arp(link, port.next_hops, first.cookie)
         from_guest += f",dl_src={port.mac}"
     to_guest = f"set_field:{link.reply_from}->eth_src,set_field:{port.mac}->eth_dst,{unless_tripped(link, attachment)}"
+    onward = f"set_field:{first.number:#x}->{PORT_REGISTER},{_AS_POOL},{unless_tripped(link, gateway)}"
     for slot in slots:
-        flows += _translation(slot, from_guest, to_guest, link)
+        flows += _translation(slot, from_guest, onward, to_guest, link)
     return tuple(flows)
 
 
@@ -148,13 +152,13 @@ def rewrite(field: str, value: str) -> str:
     return f"load:{int(IPv6Address(address)) >> 64:#x}->{field}[64..127]" if mask else f"set_field:{address}->{field}"
 
 
-def _translation(slot: Slot, from_guest: str, to_guest: str, link: Link) -> Iterator[Flow]:
+def _translation(slot: Slot, from_guest: str, onward: str, to_guest: str, link: Link) -> Iterator[Flow]:
     band, guest = (_BROAD, f"fe80::/{_UPPER_HALF}") if slot.address == LINK_LOCAL else (_FIXED, slot.address)
     ip, metadata = ("ip", METADATA_V4) if is_ipv4(guest) else ("ipv6", METADATA_V6)
     yield Flow(
         slot.cookie,
         f"{band},{from_guest},{ip},{ip}_src={guest},{ip}_dst={metadata}",
-        f"{rewrite(f'{ip}_src', translated(slot))},{_AS_POOL},{unless_tripped(link, link.gateway)}",
+        f"{rewrite(f'{ip}_src', translated(slot))},{onward}",
     )
     yield Flow(
         slot.cookie,

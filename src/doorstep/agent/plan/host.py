@@ -9,6 +9,7 @@ from doorstep.agent.plan import listeners, steering, wiring
 from doorstep.agent.plan.flows import SHARED, Flow, FlowGroups, gateway_flows, leaving_flows, network_flows
 from doorstep.agent.plan.haproxy.config import ProxyConfig, proxy_config
 from doorstep.agent.plan.haproxy.syntax import Environment
+from doorstep.agent.plan.hop_flows import hop_flows
 from doorstep.agent.plan.indirect_flows import stage_flows
 from doorstep.agent.plan.ports import PlannedPorts, PortPlan, plan_ports
 from doorstep.agent.plan.slots import SlotPool
@@ -76,7 +77,7 @@ def plan_host(
 
 
 def _shared_flows(gateway: int) -> tuple[Flow, ...]:
-    return gateway_flows(gateway) + stage_flows(gateway) + leaving_flows()
+    return gateway_flows(gateway) + stage_flows(gateway) + leaving_flows() + tuple(hop_flows(gateway))
 
 
 def _network_flows(planned: PlannedPorts, switch: Switch, gateway: int, cache: PortCache) -> FlowGroups:

@@ -50,8 +50,8 @@ def stage_flows(gateway: int) -> tuple[Flow, ...]:
     onward = to_gateway(gateway)
     for tcp, ping in (("tcp", "icmp,icmp_type=8"), ("tcp6", "icmp6,icmp_type=128")):
         flows += [
-            Flow(0, f"{_at(_PROTOCOL, _FOUND)},{tcp},tcp_flags=+syn", f"{_note(Handshake.BEGUN)},{onward}"),
-            Flow(0, f"{_at(_PROTOCOL, _FOUND)},{tcp},tcp_flags=-syn", f"{_note(Handshake.COMPLETED)},{onward}"),
+            Flow(0, f"{_at(_PROTOCOL, _FOUND)},{tcp},tcp_flags=+syn", f"{note(Handshake.BEGUN)},{onward}"),
+            Flow(0, f"{_at(_PROTOCOL, _FOUND)},{tcp},tcp_flags=-syn", f"{note(Handshake.COMPLETED)},{onward}"),
             Flow(0, f"{_at(_PROTOCOL, _FOUND)},{ping}", onward),
         ]
     return tuple(flows)
@@ -120,11 +120,11 @@ def _enter(stage: int) -> str:
     return f"{_set(STAGE, stage)},resubmit(,0)"
 
 
-def _note(fate: Drop | Handshake) -> str:
+def note(fate: Drop | Handshake) -> str:
     """A note holds nothing of the frame's own, so no guest can make more than a few."""
     where = f"table={drops.NOTES_TABLE},hard_timeout={drops.NOTE_SECONDS}"
     return f"learn({where},{PORT_REGISTER}[],{FATE_REGISTER}={fate.value})"
 
 
 def _drop(match: str, reason: Drop) -> Flow:
-    return Flow(drops.DROP_COOKIE + reason, match, _note(reason))
+    return Flow(drops.DROP_COOKIE + reason, match, note(reason))

@@ -7,7 +7,7 @@ from itertools import chain
 from msgspec import Struct
 from msgspec.structs import replace
 
-from doorstep.agent.plan import entries, shares, steering, wiring
+from doorstep.agent.plan import entries, policies, shares, steering, wiring
 from doorstep.agent.plan.flows import Flow, link_of, port_flows
 from doorstep.agent.plan.indirect_flows import indirect_flows
 from doorstep.agent.plan.nics import Claim, Nic, claim_of, plan_nics
@@ -16,6 +16,7 @@ from doorstep.agent.plan.tripwires import Guarded
 from doorstep.agent.snapshot import Port, Skipped, Snapshot, TrunkParent
 from doorstep.common.config.settings import Settings
 from doorstep.common.contracts.devices import GATEWAY_PORT, Attachment, BridgePort
+from doorstep.common.contracts.guards import PortPolicy
 from doorstep.common.contracts.table import GuestEntry, TrunksDocument
 from doorstep.common.model.addresses import USUAL_MTU, slot_prefix
 from doorstep.common.model.cache import PortCache
@@ -36,6 +37,7 @@ class PortPlan(Struct, frozen=True):
     flows: tuple[Flow, ...]
     steering: tuple[Flow, ...]
     guarded: Guarded | None
+    policy: PortPolicy
 
 
 class PlannedPorts(Struct, frozen=True):
@@ -76,6 +78,7 @@ def plan_ports(
     trunks = {vm: cache.get(vm, entries.trunks_document, each) for vm, each in parents.items()}
 
     ofport = {name: each.ofport for name, each in switch.own_interfaces.items() if each.is_open}.get
+    host, boots = policies.host_policy(settings, snapshot.remembered.token_secret), snapshot.remembered.boots
     plans, nics = {}, plan_nics([each.claim for each in needs])
     for each in needs:
         port_id, numbers = each.port.port_id, tuple(map(pool.assigned.get, each.owners.values()))
@@ -84,8 +87,10 @@ def plan_ports(
             skipped[port_id] = each.port.skipped("no slot is free for one of its addresses")
         else:
             ofports = ofport(each.attachment.outer), ofport(each.attachment.inner), ofport(GATEWAY_PORT)
-            has_trunks = each.vm in trunks
-            plans[port_id] = cache.get(port_id, _plan_port, each, nics[port_id], numbers, ofports, has_trunks, secrets)
+            has_trunks, booted_at = each.vm in trunks, boots.get(each.port.parent_port_id or port_id)
+            plans[port_id] = cache.get(
+                port_id, _plan_port, each, nics[port_id], numbers, ofports, has_trunks, secrets, host, booted_at
+            )
     return PlannedPorts(plans, skipped, pool, trunks)
 
 
@@ -123,6 +128,8 @@ def _plan_port(
     ofports: tuple[int | None, ...],
     has_trunks: bool,
     secrets: tuple[str, ...],
+    host: policies.HostPolicy,
+    booted_at: int | None,
 ) -> PortPlan:
     port, (outer, inner, gateway) = needs.port, ofports
     wanted = zip(needs.owners.items(), numbers, strict=True)
@@ -138,15 +145,18 @@ def _plan_port(
         if isinstance(port.ingress, BridgePort):
             steered = steering.port_steering(port, port.ingress, slots, outer)
     mtu = port.mtu or USUAL_MTU
+    policy = policies.port_policy(port, host, booted_at)
+    guards = policies.policy_fields(port, policy, host.token_secrets)
     return PortPlan(
         port=port,
         slots=slots,
         attachment=needs.attachment,
         key=entries.guest_key(slots),
         entry=entries.guest_entry(port, slots),
-        map_entries=entries.map_entries(port, slots, bool(nic.number), has_trunks, secrets),
+        map_entries=entries.map_entries(port, slots, bool(nic.number), has_trunks, secrets, guards),
         routes={} if mtu == USUAL_MTU else {slot_prefix(each.number, each.address): mtu for each in slots},
         flows=flows,
         steering=steered,
         guarded=Guarded(port.port_id, port.interface, port.mac, port.bridge_port) if port.interface else None,
+        policy=policy,
     )

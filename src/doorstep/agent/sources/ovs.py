@@ -7,7 +7,7 @@ from doorstep.agent.snapshot import Port, Skipped, Snapshot, Trunk, TrunkParent,
 from doorstep.common.contracts import records
 from doorstep.common.contracts.devices import BridgePort
 from doorstep.common.contracts.records import PortFacts
-from doorstep.common.contracts.troubles import Trouble
+from doorstep.common.contracts.troubles import Code, Trouble
 from doorstep.common.errors import InputError
 from doorstep.common.model import text
 from doorstep.common.model.cache import PortCache
@@ -15,6 +15,7 @@ from doorstep.common.model.switch import Interface, Switch
 
 # A large trunk could have the same fault thousands of times.
 _MOST_OMISSIONS = 8
+_NO_POLICY = "Neutron's doorstep service plugin has not yet told this host the port's metadata policy"
 
 
 class OvsSource:
@@ -45,11 +46,12 @@ class OvsSource:
 def read_snapshot(switch: Switch, cache: PortCache) -> Snapshot:
     interfaces = switch.interfaces.values()
     # On a trunk, only the tap on the trunk's own bridge names the VM.
-    vm_ids = {each.iface_id: each.vm_id for each in interfaces if each.iface_id and each.vm_id}
+    taps = {each.iface_id: each for each in interfaces if each.iface_id and each.vm_id}
     found = defaultdict(list)
     for interface in interfaces:
         if interface.facts is not None:
-            port = cache.get(interface.name, _port, interface, interface.vm_id or vm_ids.get(interface.iface_id or ""))
+            tap = interface if interface.vm_id else taps.get(interface.iface_id or "", interface)
+            port = cache.get(interface.name, _port, interface, tap)
             found[port.port_id].append(port)
     cache.end_pass()
     ports = {port_id: each[0] if len(each) == 1 else _choose(each) for port_id, each in found.items()}
@@ -67,7 +69,7 @@ def _choose(namesakes: list[Port | Skipped]) -> Port | Skipped:
     return (usable or namesakes)[0]
 
 
-def _port(interface: Interface, vm_id: str | None) -> Port | Skipped:
+def _port(interface: Interface, tap: Interface) -> Port | Skipped:
     ingress = BridgePort(interface.bridge, interface.ofport) if interface.is_open and interface.ofport else None
     port_id, device_id, parent = interface.iface_id or interface.name, None, None
     omissions: list[str] = []
@@ -76,7 +78,7 @@ def _port(interface: Interface, vm_id: str | None) -> Port | Skipped:
         if interface.iface_id and interface.iface_id.lower() != facts.port_id.lower() and facts.origin != "local":
             raise InputError(f"its interface still carries the facts of port {facts.port_id}")
         port_id, device_id = facts.port_id, facts.device_id or None
-        instance_id, vouched = _instance(facts, vm_id)
+        instance_id, vouched = _instance(facts, tap.vm_id)
         trunk = Trunk(facts.trunk_id, facts.subports) if facts.trunk_id or facts.subports else None
         if trunk and instance_id and vouched:
             parent = TrunkParent(port_id, instance_id, facts.project_id, vouched, facts.mac, trunk)
@@ -87,6 +89,8 @@ def _port(interface: Interface, vm_id: str | None) -> Port | Skipped:
     if ingress is None:
         reason = f"Open vSwitch has not opened interface {interface.name}"
         return Skipped(port_id, reason, instance_id, interface.name, waiting=True, as_parent=parent)
+    if facts.awaits_policy:
+        return Skipped(port_id, _NO_POLICY, instance_id, interface.name, ingress, True, parent, Code.FACTS_MISSING)
     return Port(
         port_id=facts.port_id,
         project_id=facts.project_id,
@@ -103,6 +107,11 @@ def _port(interface: Interface, vm_id: str | None) -> Port | Skipped:
         trunk=trunk,
         parent_port_id=facts.parent_port_id,
         omissions=tuple(omissions[:_MOST_OMISSIONS]),
+        network_policy=facts.network_policy,
+        policy=facts.policy,
+        tap=tap.name,
+        tap_row=tap.uuid,
+        arriving=facts.arriving,
     )
 
 

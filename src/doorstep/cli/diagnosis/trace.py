@@ -5,7 +5,7 @@ import ipaddress
 import re
 from collections.abc import Callable, Iterator
 
-from doorstep.cli.diagnosis import frames
+from doorstep.cli.diagnosis import frames, policy
 from doorstep.cli.diagnosis.datapath import Datapath
 from doorstep.cli.diagnosis.steps import SEE_AGENT, BrokenError, Step
 from doorstep.common.config.settings import Settings
@@ -137,6 +137,8 @@ class _Trace:
         yield "responder" if self._is_udp else "haproxy", self._listener
         if not self._is_udp:
             yield "slot", lambda: self._slot(path)
+        if not self._channel:
+            yield "policy", lambda: policy.check(self._settings.ovs_rundir, port, self._entry)
         if channel := self._channel:
             yield "grant", lambda: self._grant(channel)
             yield "backends", lambda: self._backends(channel)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,7 +17,7 @@ from doorstep.common import syscalls
 from doorstep.common.config.options import OPTIONS
 from doorstep.common.config.settings import Limits, Nova, Rate, Settings, Southbound, Timeouts
 from doorstep.common.errors import InputError
-from doorstep.common.model import text
+from doorstep.common.model import policy, text
 from doorstep.common.model.channels import Endpoint, parse_endpoint, parse_host
 
 DEFAULT_FILE = Path("/etc/doorstep/doorstep.conf")
@@ -125,11 +126,11 @@ def _clean(path: Path, mentions: list[Mention]) -> str:
 
 
 def _refuse_unknown(mentions: Sequence[Mention]) -> None:
-    """Refuse unknown keys in our own section only, since the others belong to Neutron too."""
+    """Refuse unknown keys in our own sections only, since the others belong to Neutron too."""
     homes = {option.name: section for section, options in OPTIONS.items() for option in options}
     for mention in mentions:
         home = homes.get(mention.key)
-        if mention.section == "doorstep" and home != "doorstep":
+        if mention.section in ("doorstep", "metadata_policy") and home != mention.section:
             hint = f"; it belongs in [{home}]" if home else text.suggestion(mention.key, homes)
             raise InputError(f"{mention} is unknown{hint}")
 
@@ -283,6 +284,11 @@ def _southbound(read: _Reader) -> Southbound:
     )
 
 
+def _policy(read: _Reader) -> policy.Overrides:
+    values = {key: read.required("metadata_policy", key, partial(policy.parse_value, key)) for key in policy.KEYS}
+    return tuple(sorted(pair for pair in values.items() if pair[1] != getattr(policy.Policy(), pair[0])))
+
+
 def _settings(read: _Reader) -> Settings:
     ovsdb = read.optional("ovs", "ovsdb_connection", _remote)
     beside_socket = Path(ovsdb[5:]).parent if ovsdb and ovsdb.startswith("unix:/") else None
@@ -313,4 +319,6 @@ def _settings(read: _Reader) -> Settings:
         user=read.optional("doorstep", "user", str),
         metrics_listen=read.optional("doorstep", "metrics_listen", _listen),
         access_log=read.optional("doorstep", "access_log", _path),
+        policy=_policy(read),
+        aliases=read.optional("metadata_policy", "aliases", policy.parse_aliases) or (),
     )

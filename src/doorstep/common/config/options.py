@@ -4,6 +4,8 @@ from typing import Any
 
 from oslo_config import cfg
 
+from doorstep.common.model.policy import Policy, written
+
 
 def _nova(kind: Any, name: str, **details: Any) -> Any:
     # Neutron's metadata_path extension keeps the same options in [METADATA].
@@ -16,6 +18,11 @@ def _seconds(name: str, default: int, meaning: str) -> Any:
 
 def _count(name: str, default: int, meaning: str, least: int = 0, most: int = 1_000_000) -> Any:
     return cfg.IntOpt(name, default=default, min=least, max=most, help=meaning)
+
+
+def _policy(name: str, meaning: str) -> Any:
+    # The model checks the value, as it does for a network or a port.
+    return cfg.StrOpt(name, default=written(getattr(Policy(), name)), help=meaning)
 
 
 OPTIONS: dict[str, list[Any]] = {
@@ -114,6 +121,15 @@ OPTIONS: dict[str, list[Any]] = {
             help="Holds the bridges' OpenFlow sockets. If unset: $OVS_RUNDIR, the folder of "
             "`ovsdb_connection`'s socket, or /var/run/openvswitch.",
         ),
+    ],
+    "metadata_policy": [
+        _policy("enabled", "`false` refuses Nova's paths. A network or a port can override each key but `aliases`."),
+        _policy("refuse_proxied", "Refuse requests that came through a proxy, or that name another host."),
+        _policy("hop_limit", "The IP hop limit of replies that carry a secret, up to 64. 0 sets none."),
+        _policy("tokens", "Session tokens are `optional`, `required`, or required `after_boot`."),
+        _policy("user_data", "User data is served `always`, or only during `boot`."),
+        _policy("boot_seconds", "Seconds that a boot lasts, from the plug of the VM's interface."),
+        cfg.ListOpt("aliases", default=[], help="Host names that `refuse_proxied` accepts beside the two addresses."),
     ],
     "ovs": [
         cfg.StrOpt("ovsdb_connection", help="The local OVSDB. If unset, `db.sock` in `ovs_rundir`."),

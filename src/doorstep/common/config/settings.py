@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from doorstep.common.model.channels import Endpoint
+from doorstep.common.model.policy import Overrides
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,3 +92,6 @@ class Settings:
     user: str | None
     metrics_listen: tuple[str, int] | None
     access_log: Path | None
+    # These keys of [metadata_policy] differ from the defaults.
+    policy: Overrides
+    aliases: tuple[str, ...]

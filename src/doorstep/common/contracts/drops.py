@@ -8,6 +8,8 @@ NOTES_TABLE, NOTE_SECONDS = 3, 300
 PORT_REGISTER, FATE_REGISTER = "reg1", "reg2"
 # The flow that drops frames for a reason has this cookie plus the reason.
 DROP_COOKIE, DROP_COOKIE_MASK = 0x100, 2**64 - 0x100
+# The flows that count the connections which guests have forwarded have this cookie.
+FORWARDED_COOKIE = 0x200
 
 
 class Drop(IntEnum):
@@ -23,7 +25,10 @@ class Drop(IntEnum):
 
 
 class Handshake(IntEnum):
-    """TCP from a MAC that is not the port's passes, and leaves these notes."""
+    """TCP that passes leaves these notes."""
 
+    # It came from a MAC that is not the port's.
     BEGUN = 16
     COMPLETED = 17
+    # The guest forwarded it, as it would for a container.
+    FORWARDED = 18

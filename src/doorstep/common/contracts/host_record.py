@@ -5,7 +5,7 @@
 | ovn    | Chassis_Private.external_ids    | it copies SB_Global.nb_cfg to ANSWER_KEY there   |
 | ovs    | br-doorstep's external_ids      | it holds AGENT_ADDRESS                           |
 
-On ML2/OVS the L2 extension adds {"running": bool, "record": text} to the OVS agent's report.
+On ML2/OVS the L2 extension adds {"running": bool, "record": text, "policies": true} to the OVS agent's report.
 """
 
 import hashlib
@@ -25,6 +25,8 @@ STOPPED = "stopped"
 # This abstract socket is seen from every container on the host's network, and closes with its process.
 AGENT_ADDRESS = "\0doorstep-agent"
 CONFIGURATION_KEY = "doorstep"
+# An extension that passes metadata policies on says so under this key.
+POLICIES_KEY = "policies"
 PORT_STATES = ("ready", "pending", "skipped")
 
 # Neutron stores an agent's whole report in 4,095 characters.
@@ -47,6 +49,8 @@ class HostRecord:
     # Each set of open channels maps to the local networks that have it. Both are short IDs, joined by spaces.
     # This is None if it does not fit.
     openings: Mapping[str, str] | None
+    # The agent enforces metadata policies. An older one does not say.
+    policies: bool = False
 
 
 def short(identifier: str) -> str:
@@ -92,6 +96,7 @@ def decode(encoded: object) -> HostRecord:
         channels=None if record.get("channels") is None else _field(record, "channels", str),
         failing=_texts(record, "failing"),
         openings=None if record.get("openings") is None else _texts(record, "openings"),
+        policies="policies" in record and _field(record, "policies", bool),
     )
 
 

@@ -64,6 +64,11 @@ class Field(IntEnum):
     CONFIRMED_INSTANCE_ID = 10
     SHARE = 11
     SECOND_SIGNATURE = 12
+    GUARDS = 13
+    WINDOW_END = 14
+    HOP_LIMIT = 15
+    TOKEN_KEY = 16
+    SECOND_TOKEN_KEY = 17
 
 
 _FIELD_NAMES = [field.name.lower() for field in Field]
@@ -81,6 +86,13 @@ class MapEntry(Identity, frozen=True, kw_only=True):
     proxy_identity: str
     # This is set only while the shared secret is being rotated.
     second_signature: str = ""
+    # `guards.PortPolicy` gives these three.
+    guards: str = ""
+    window_end: str = ""
+    hop_limit: str = ""
+    # HAProxy reads these as base64. The second is set only while the shared secret is being rotated.
+    token_key: str = ""
+    second_token_key: str = ""
 
     def encode(self) -> str:
         return "|".join([getattr(self, name) or "" for name in _FIELD_NAMES])

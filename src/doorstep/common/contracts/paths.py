@@ -15,6 +15,7 @@ LAST_GOOD_CHANNELS = "channels.v1.toml"
 RESOLVED_NAMES = "names.v1.json"
 NOVA_PINS = "pins.v1.json"
 EARLIER_LIVENESS = "liveness.v1.json"
+GUARDS_MEMORY = "guards.v1.json"
 PASSWORDS = "passwords.v1"
 SAVED_REPORT = "report.v1.json"
 

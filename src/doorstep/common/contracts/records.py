@@ -8,6 +8,8 @@ new key needs no new version.
 | CHANNELS_KEY   | NB_Global.options, copied to SB_Global    | Open_vSwitch.external_ids  |
 | OPEN_KEY       | external_ids of a network's metadata port | (in the facts)             |
 | TRUNK_KEY      | external_ids of a trunk's parent port     | (in the facts)             |
+| POLICY_KEY     | external_ids of a port; for a network, of | (in the facts)             |
+|                | its metadata port                         |                            |
 | FACTS_KEY      |                                           | Port.external_ids          |
 | READY_KEY      |                                           | Port.external_ids          |
 """
@@ -23,10 +25,12 @@ from typing import Any, TypeVar
 from doorstep.common.errors import InputError
 from doorstep.common.model import text
 from doorstep.common.model.channels import MAX_CHANNELS, Channel, parse_channel
+from doorstep.common.model.policy import Overrides, usable_overrides
 
 CHANNELS_KEY = "doorstep:channels"
 OPEN_KEY = "doorstep:open"
 TRUNK_KEY = "doorstep:trunk_id"
+POLICY_KEY = "doorstep:policy"
 FACTS_KEY = "doorstep:facts"
 # The agent sets this to acknowledgement(facts) once it has acted on those facts: served the port, or skipped it.
 READY_KEY = "doorstep:ready"
@@ -75,6 +79,13 @@ class PortFacts:
     subports: tuple[SubportFacts, ...] = ()
     # On a subport, which has facts of its own on its own br-int port.
     parent_port_id: str | None = None
+    # The owners of the network and of the port have set these keys of the metadata policy.
+    network_policy: Overrides = ()
+    policy: Overrides = ()
+    # Neutron has yet to say what those are, so the port must not be served.
+    awaits_policy: bool = False
+    # The port is coming by live migration.
+    arriving: bool = False
 
 
 def encode(record: Mapping[str, object]) -> str:
@@ -97,7 +108,10 @@ def acknowledgement(encoded_facts: str) -> str:
 
 
 def encode_facts(facts: PortFacts) -> str:
-    return encode(asdict(facts))
+    record = asdict(facts) | {"network_policy": dict(facts.network_policy), "policy": dict(facts.policy)}
+    # Without these, an upgrade would change every port's record.
+    unset = [key for key in ("network_policy", "policy", "awaits_policy", "arriving") if not record[key]]
+    return encode({key: value for key, value in record.items() if key not in unset})
 
 
 def decode_facts(encoded: str, omissions: list[str] | None = None) -> PortFacts:
@@ -124,6 +138,10 @@ def decode_facts(encoded: str, omissions: list[str] | None = None) -> PortFacts:
             trunk_id=_unless_wrong(record.get("trunk_id"), lambda each: text.identifier(each, "trunk ID"), said),
             subports=listed("subports", "subports", lambda each: _subport(each, said), MAX_SUBPORTS),
             parent_port_id=parent_port_id,
+            network_policy=usable_overrides(record.get("network_policy") or {}, said),
+            policy=usable_overrides(record.get("policy") or {}, said),
+            awaits_policy=bool(record.get("awaits_policy")),
+            arriving=bool(record.get("arriving")),
         )
     except KeyError as error:
         raise InputError(f"{FACTS_KEY} lacks {error}") from None
@@ -163,6 +181,19 @@ def decode_open(encoded: str) -> tuple[str, ...]:
     if not isinstance(channel_ids, list):
         raise InputError(f"{OPEN_KEY} must hold a list of channel IDs")
     return tuple(text.token(channel_id, "channel ID") for channel_id in channel_ids)
+
+
+def encode_policy(overrides: Overrides) -> str:
+    return encode({"policy": dict(overrides)})
+
+
+def decode_policy(encoded: str | None, omissions: list[str]) -> Overrides:
+    """What cannot be read is left out, and said in `omissions`."""
+    try:
+        return usable_overrides(decode(encoded, POLICY_KEY).get("policy"), omissions) if encoded else ()
+    except InputError as error:
+        omissions.append(str(error))
+        return ()
 
 
 def parse_cidrs(values: Iterable[object]) -> tuple[str, ...]:

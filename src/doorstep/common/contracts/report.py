@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from doorstep.common.contracts.devices import Attachment, BridgePort, MetadataPort
+from doorstep.common.contracts.guards import PortPolicy
 from doorstep.common.contracts.identity import Identity
 from doorstep.common.contracts.troubles import REMOTE, Trouble
 
@@ -40,6 +41,8 @@ class PlannedPort(Identity, frozen=True, kw_only=True, omit_defaults=True, tag_f
     omissions: tuple[str, ...] = ()
     # On OVN, ovn-controller must take packets from these ports of the integration bridge.
     ovn_ofports: tuple[int, ...] = ()
+    # An agent that enforces no policy reports none.
+    metadata_policy: PortPolicy | None = None
 
     @property
     def held_by(self) -> str | None:

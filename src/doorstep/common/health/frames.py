@@ -16,6 +16,12 @@ def dropped(rundir: Path) -> dict[Drop, int]:
     return {reason: counts[drops.DROP_COOKIE + reason] for reason in Drop if drops.DROP_COOKIE + reason in counts}
 
 
+def forwarded(rundir: Path) -> int:
+    """Return the connections to port 80 that guests have forwarded since the agent last wrote all its flows."""
+    listing = BridgeFlows(rundir, BRIDGE).select(f"table=0,cookie={drops.FORWARDED_COOKIE:#x}/-1")
+    return sum(map(int, re.findall(r" n_packets=(\d+)", listing)))
+
+
 def recent_fates(rundir: Path, link_local_slot: int) -> set[int]:
     """Return each Drop and Handshake that the switch has noted for a port."""
     listing = BridgeFlows(rundir, BRIDGE).select(f"table={drops.NOTES_TABLE},{drops.PORT_REGISTER}={link_local_slot}")

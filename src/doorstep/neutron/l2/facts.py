@@ -48,7 +48,7 @@ class FactFinder:
         return self._gateways.unused(network, port) if network else ()
 
     def facts(self, port_id: str) -> PortFacts | None:
-        """Return the port's facts without its channels and gateways, or None if it is no guest of this host."""
+        """Return the facts that the agent's cache has of the port, or None if it is no guest of this host."""
         port = self._get(resources.PORT, port_id)
         if port is None or port.device_owner.startswith(constants.DEVICE_OWNER_NETWORK_PREFIX):
             return None
@@ -71,6 +71,7 @@ class FactFinder:
             trunk_id=trunk.id if trunk else None,
             subports=tuple(self._subport(subport) for subport in subports),
             parent_port_id=parent_id,
+            arriving=not parent_id and not _is_active_here(port),
         )
 
     def _get(self, kind: str, resource_id: str) -> Any:
@@ -120,6 +121,10 @@ def _is_bound_here(port: Any) -> bool:
     """Return whether the port is bound to this host, or is being live-migrated to it."""
     bindings = port.bindings if port else ()
     return any(cfg.CONF.host in (each.host, (each.profile or {}).get("migrating_to")) for each in bindings)
+
+
+def _is_active_here(port: Any) -> bool:
+    return any(each.host == cfg.CONF.host and each.status == constants.ACTIVE for each in port.bindings)
 
 
 def _mac(port: Any) -> str:

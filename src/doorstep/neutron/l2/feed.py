@@ -1,9 +1,10 @@
-"""Fetch the API's channels from the service plugin at start, on a notice and after a reconnection.
+"""Fetch the API's channels and policies from the plugin: at start, for a new port, on a notice and on reconnecting.
 
 The server may have no plugin, which looks the same as a server that is down: nobody answers. Either
 way `latest` stays as it was, and the fetch is repeated ever more rarely.
 """
 
+import functools
 import logging
 import random
 import threading
@@ -17,6 +18,7 @@ from neutron_lib import context as neutron_context
 from neutron_lib import rpc
 
 from doorstep.common.contracts import bus
+from doorstep.neutron.l2.policies import Policies
 from doorstep.neutron.work_queue import WorkQueue
 
 LOG = logging.getLogger(__name__)
@@ -35,6 +37,7 @@ class FetchedChannels:
     record: str
     # This maps every network that was asked about to the IDs of its open channels.
     open: Mapping[str, tuple[str, ...]]
+    policies: Policies
 
 
 class _NoticeEndpoint:
@@ -59,12 +62,17 @@ class _NoticeEndpoint:
             self._delayed.start()
 
 
+def _call(plugin: Any, context: Any, version: str, **arguments: object) -> Any:
+    return plugin.prepare(version=version, timeout=_FETCH_TIMEOUT).call(context, "fetch", **arguments)
+
+
 class ChannelFeed:
     def __init__(self, changed: Callable[[], None], reconnected: Callable[[], None]) -> None:
         self.latest: FetchedChannels | None = None
         self._changed = changed
         self._reconnected = reconnected
         self._network_ids: frozenset[str] = frozenset()
+        self._port_ids: frozenset[str] = frozenset()
         self._has_plugin = False
         self._fetches: WorkQueue[None] = WorkQueue(
             "fetch channels from Neutron's doorstep service plugin (harmless if it has none)",
@@ -80,13 +88,13 @@ class ChannelFeed:
         threading.Thread(target=self._watch_connection, args=[server], name="doorstep", daemon=True).start()
         self._ask()
 
-    def follow(self, network_ids: set[str], has_served: bool) -> None:
-        """Keep these networks' channels current. `has_served` is whether OVSDB has channels from an earlier fetch."""
+    def follow(self, network_ids: set[str], port_ids: set[str], has_served: bool) -> None:
+        """Keep all about these current. `has_served` is whether OVSDB has channels from an earlier fetch."""
         if has_served or self.latest:
             self._has_plugin = True
             self._fetches.longest_pause = _LONGEST_PAUSE
-        has_new = not network_ids <= self._network_ids
-        self._network_ids = frozenset(network_ids)
+        has_new = not network_ids <= self._network_ids or not port_ids <= self._port_ids
+        self._network_ids, self._port_ids = frozenset(network_ids), frozenset(port_ids)
         latest = self.latest
         # Notices for a network that left are ignored, so what is known of it has to go too.
         has_stale = latest is not None and not latest.open.keys() <= network_ids
@@ -97,14 +105,20 @@ class ChannelFeed:
         self._fetches.add(None)
 
     def _fetch(self) -> None:
-        network_ids = self._network_ids
+        port_ids, network_ids = self._port_ids, self._network_ids
         target = oslo_messaging.Target(topic=bus.FETCH_TOPIC, version=bus.VERSION)
-        plugin = rpc.get_client(target).prepare(timeout=_FETCH_TIMEOUT)
+        plugin = rpc.get_client(target)
         context = neutron_context.get_admin_context_without_session()
-        answer = plugin.call(context, "fetch", network_ids=sorted(network_ids))
+        fetch = functools.partial(_call, plugin, context, network_ids=sorted(network_ids))
+        try:
+            answer = fetch(bus.POLICIES_VERSION, port_ids=sorted(port_ids))
+        except (oslo_messaging.UnsupportedVersion, oslo_messaging.RemoteError) as error:
+            if getattr(error, "exc_type", "UnsupportedVersion") != "UnsupportedVersion":
+                raise
+            answer = fetch(bus.VERSION)
         opened = {network_id: tuple(answer["open"].get(network_id, ())) for network_id in network_ids}
-        self.latest = FetchedChannels(answer["channels"], opened)
-        if network_ids != self._network_ids:
+        self.latest = FetchedChannels(answer["channels"], opened, Policies(port_ids, answer.get("policies")))
+        if network_ids != self._network_ids or not self._port_ids <= port_ids:
             self._ask()
         self._changed()
 

@@ -1,7 +1,7 @@
 """Read the switch, work out each port's facts, and write those that differ. This is the extension's loop.
 
 Every event only asks for another pass. A port whose facts cannot be worked out keeps those that it
-has. A port also keeps its channels and gateways until Neutron has first answered about them.
+has. A port also keeps its channels, policies and gateways until Neutron has first answered about them.
 """
 
 import dataclasses
@@ -18,6 +18,7 @@ from doorstep.neutron.l2.facts import FactFinder
 from doorstep.neutron.l2.feed import ChannelFeed, FetchedChannels
 from doorstep.neutron.l2.hold import Hold
 from doorstep.neutron.l2.local_ovsdb import LocalOvsdb
+from doorstep.neutron.l2.policies import Policies, with_policies
 from doorstep.neutron.l2.unused_gateways import UnusedGateways
 from doorstep.neutron.work_queue import WorkQueue
 
@@ -55,6 +56,9 @@ class Publisher:
         edits: dict[uuid.UUID, str | None] = {}
         unready: set[str] = set()
         network_ids: set[str] = set()
+        port_ids: set[str] = set()
+        policies = channels.policies if channels else Policies()
+        has_plugin = channels is not None or contents.channels is not None
         failures: list[Exception] = []
         with self._finder.one_pass(contents.trunks):
             for row in contents.ports:
@@ -64,14 +68,15 @@ class Publisher:
                 facts, is_final = self._facts(row.port_id, stored, failures)
                 if facts:
                     network_ids.add(facts.network_id)
-                    facts = _with_channels(facts, stored, channels)
-                    is_final &= channels is None or facts.network_id in channels.open
+                    port_ids.add(facts.port_id)
+                    facts = with_policies(_with_channels(facts, stored, channels), stored, policies, has_plugin)
+                    is_final &= (channels is None or facts.network_id in channels.open) and not facts.awaits_policy
                 encoded = _encode(facts) if facts else None
                 if encoded != row.facts:
                     edits[row.key] = encoded
                 if not is_final or (encoded and row.acknowledgement != records.acknowledgement(encoded)):
                     unready.add(row.port_id)
-        self._feed.follow(network_ids, has_served=contents.channels is not None)
+        self._feed.follow(network_ids, port_ids, has_served=contents.channels is not None)
         self._gateways.keep_only(network_ids)
         definitions = channels.record if channels and channels.record != contents.channels else None
         if edits or definitions:

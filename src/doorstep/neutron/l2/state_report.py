@@ -7,7 +7,7 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
-from doorstep.common.contracts.host_record import AGENT_ADDRESS, CONFIGURATION_KEY
+from doorstep.common.contracts.host_record import AGENT_ADDRESS, CONFIGURATION_KEY, POLICIES_KEY
 
 LOG = logging.getLogger(__name__)
 # The server refuses a longer report, and would then take the OVS agent for dead.
@@ -29,7 +29,8 @@ def extend_reports(state_rpc: Any, read_record: Callable[[], str | None]) -> Non
 
 
 def extended(configurations: dict[str, Any], record: str | None, is_running: bool) -> dict[str, Any]:
-    for entry in ({"running": is_running, "record": record}, {"running": is_running}) if record else ():
+    whole = {"running": is_running, "record": record, POLICIES_KEY: True}
+    for entry in (whole, {"running": is_running}) if record else ():
         longer = {**configurations, CONFIGURATION_KEY: entry}
         if len(json.dumps(longer, default=str)) <= _MOST_CHARACTERS:
             return longer

@@ -1,6 +1,6 @@
-"""Deliver channels on ML2/OVS: tell the hosts that something changed, and answer when they ask for it."""
+"""Deliver channels and policies on ML2/OVS: tell the hosts that something changed, and answer when they ask for it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import oslo_messaging
@@ -9,7 +9,7 @@ from neutron_lib import rpc
 from neutron_lib.db import api as db_api
 
 from doorstep.common.contracts import bus
-from doorstep.neutron.server import channel_store, openings
+from doorstep.neutron.server import channel_store, openings, policy_store
 from doorstep.neutron.work_queue import WorkQueue
 
 # A notice is a method of the hosts, and the network that it is about, if any.
@@ -17,14 +17,15 @@ _Notice = tuple[str, str]
 
 
 class _FetchEndpoint:
-    target = oslo_messaging.Target(version=bus.VERSION)
+    target = oslo_messaging.Target(version=bus.POLICIES_VERSION)
 
     @db_api.retry_if_session_inactive()
-    def fetch(self, context: Any, network_ids: list[str]) -> dict[str, object]:
+    def fetch(self, context: Any, network_ids: list[str], port_ids: Sequence[str] = ()) -> dict[str, object]:
         with db_api.CONTEXT_READER.using(context):
             return {
                 "channels": channel_store.published(context),
                 "open": openings.by_network(context, network_ids),
+                "policies": policy_store.of_networks(context, network_ids) | policy_store.of_ports(context, port_ids),
             }
 
 
@@ -46,6 +47,9 @@ class BusDelivery:
 
     def networks_changed(self, network_ids: Iterable[str]) -> None:
         self._notices.add(*(("networks_changed", network_id) for network_id in network_ids))
+
+    def port_changed(self, port_id: str, network_id: str) -> None:
+        self.networks_changed([network_id])
 
     def _send(self, notices: set[_Notice]) -> None:
         target = oslo_messaging.Target(topic=bus.NOTICE_TOPIC, version=bus.VERSION)

@@ -18,6 +18,8 @@ class Sighting(NamedTuple):
     is_running: bool
     # This is None if the host reports nothing, and otherwise whatever it sent.
     record: object
+    # On ML2/OVS, policies reach the agent only through an extension that knows of them.
+    passes_policies: bool = True
 
     @property
     def name(self) -> str:
@@ -42,13 +44,14 @@ class Wanted:
 
 def describe_host(seen: Sighting, wanted: Wanted) -> dict[str, Any]:
     shown: dict[str, Any] = {"host": seen.name, "driver": seen.driver, "state": "unreported", "version": None}
-    shown |= {"troubles": [], "ports": None, "channels": None}
+    shown |= {"troubles": [], "ports": None, "channels": None, "metadata_policy": "unsupported"}
     if seen.record is None:
         return shown
     try:
         record = host_record.decode(seen.record)
     except InputError as error:
-        return shown | {"state": "unreadable", "troubles": [{"code": "unreadable", "message": str(error)}]}
+        troubles = [{"code": "unreadable", "message": str(error)}]
+        return shown | {"state": "unreadable", "troubles": troubles, "metadata_policy": "unknown"}
     is_behind = not _has_definitions(record, wanted) or _differences(record, wanted)
     return shown | {
         "state": "stopped" if not seen.is_running else "healthy" if record.healthy else "unhealthy",
@@ -56,6 +59,7 @@ def describe_host(seen: Sighting, wanted: Wanted) -> dict[str, Any]:
         "troubles": [{"code": code, "message": message} for code, message in record.troubles.items()],
         "ports": record.ports,
         "channels": "behind" if is_behind else "unknown" if record.openings is None else "current",
+        "metadata_policy": "enforced" if record.policies and seen.passes_policies else "unsupported",
     }
 
 

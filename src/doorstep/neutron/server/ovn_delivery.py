@@ -1,4 +1,4 @@
-"""Deliver channels on ML2/OVN: keep Doorstep's keys in the Northbound database equal to Neutron's tables.
+"""Deliver channels and policies on ML2/OVN: keep Doorstep's keys in the Northbound database equal to Neutron's tables.
 
 Three things ask for a comparison: an API request, a Northbound row that appears or whose keys
 change (a database sync, a re-created port), and the maintenance worker's periodic pass. Workers
@@ -22,14 +22,14 @@ from neutron_lib.db import api as db_api
 
 from doorstep.common.contracts import records
 from doorstep.neutron import ovsdb
-from doorstep.neutron.server import channel_store, openings
+from doorstep.neutron.server import channel_store, openings, policy_store
 from doorstep.neutron.work_queue import WorkQueue
 
 _REPAIR_SECONDS = 300
 _LOCK_CHECK_SECONDS = 2
 # Beyond this many tasks, comparing everything is cheaper than naming each row in a query.
 _MOST_NAMED = 1000
-_PORT_KEYS = (records.OPEN_KEY, records.TRUNK_KEY)
+_PORT_KEYS = (records.OPEN_KEY, records.TRUNK_KEY, records.POLICY_KEY)
 _PORTS = "Logical_Switch_Port"
 
 
@@ -54,7 +54,7 @@ class _Wanted:
 class OvnDelivery:
     def __init__(self, driver: Any) -> None:
         self._driver = driver
-        self._tasks: WorkQueue[_Task] = WorkQueue("publish channels and trunk IDs to OVN", self._publish)
+        self._tasks: WorkQueue[_Task] = WorkQueue("publish channels, policies and trunk IDs to OVN", self._publish)
 
     def process_started(self, worker: object) -> None:
         self._tasks.add(_Task("watch"), _Task("channels"))
@@ -67,6 +67,9 @@ class OvnDelivery:
 
     def networks_changed(self, network_ids: Iterable[str]) -> None:
         self._tasks.add(*(_Task("network", network_id, is_change=True) for network_id in network_ids))
+
+    def port_changed(self, port_id: str, network_id: str) -> None:
+        self._tasks.add(_Task("port", port_id, is_change=True))
 
     def trunk_changed(self, parent_port_id: str) -> None:
         self._tasks.add(_Task("port", parent_port_id, is_change=True))
@@ -124,7 +127,14 @@ def _read(tasks: Collection[_Task]) -> _Wanted:
         networks = dict(metadata_ports.all())
         opened = openings.by_network(context, None if is_complete else set(networks.values()))
         ports: dict[str, dict[str, str]] = {port_id: {} for port_id in (*port_ids, *networks)}
+        policies = policy_store.of_networks(context, None if is_complete else set(networks.values()))
+        for port_id, record in policy_store.of_ports(context, None if is_complete else port_ids).items():
+            # A metadata port carries its network's policy, and never one of its own.
+            if port_id not in networks:
+                ports.setdefault(port_id, {})[records.POLICY_KEY] = record
         for port_id, network_id in networks.items():
+            if network_id in policies:
+                ports[port_id][records.POLICY_KEY] = policies[network_id]
             if network_id in opened:
                 ports[port_id][records.OPEN_KEY] = records.encode_open(opened[network_id])
         for port_id, trunk_id in trunks:

@@ -1,6 +1,7 @@
 """The service plugin `doorstep` turns each API request into a transaction, and then has the change delivered."""
 
 from collections.abc import Iterable
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 from neutron.api import extensions as neutron_extensions
@@ -14,7 +15,7 @@ from neutron_lib.plugins import directory
 from neutron_lib.services import base
 
 from doorstep.neutron import releases
-from doorstep.neutron.server import api, channel_store, extensions, openings
+from doorstep.neutron.server import api, channel_store, extensions, openings, ovn_new_ports, policy_api, policy_store
 from doorstep.neutron.server.bus_delivery import BusDelivery
 from doorstep.neutron.server.ovn_delivery import OvnDelivery
 
@@ -28,11 +29,13 @@ class Delivery(Protocol):
 
     def networks_changed(self, network_ids: Iterable[str]) -> None: ...
 
+    def port_changed(self, port_id: str, network_id: str) -> None: ...
+
 
 @registry.has_registry_receivers
 @resource_extend.has_resource_extenders
 class ChannelsPlugin(base.ServicePluginBase):
-    supported_extension_aliases = (api.ALIAS, api.FLEET_ALIAS)
+    supported_extension_aliases = (api.ALIAS, api.FLEET_ALIAS, policy_api.ALIAS)
 
     # Neutron reads these under their mangled names.
     __native_pagination_support = True
@@ -46,10 +49,15 @@ class ChannelsPlugin(base.ServicePluginBase):
         super().__init__()
         neutron_extensions.append_api_extensions_path(list(extensions.__path__))
         model_query.register_hook(Network, api.ALIAS, None, None, result_filters=openings.filter_networks)
-        drivers = directory.get_plugin().mechanism_manager.mech_drivers
+        ml2 = directory.get_plugin()
+        # The operator need not name it in `extension_drivers` too.
+        ml2.extension_manager.ordered_ext_drivers.append(SimpleNamespace(name="doorstep", obj=policy_store.Driver()))
+        drivers = ml2.mechanism_manager.mech_drivers
         self._ovn = OvnDelivery(drivers["ovn"].obj) if "ovn" in drivers else None
         self._bus = BusDelivery() if "openvswitch" in drivers else None
         self._deliveries: list[Delivery] = [each for each in (self._ovn, self._bus) if each]
+        if self._ovn:
+            ovn_new_ports.add_policy_to_rows()
 
     @classmethod
     def get_plugin_type(cls) -> str:
@@ -130,8 +138,15 @@ class ChannelsPlugin(base.ServicePluginBase):
     @registry.receives(resources.NETWORK, [events.AFTER_UPDATE])
     def _network_updated(self, _resource: str, _event: str, _trigger: Any, payload: Any) -> None:
         before, after = payload.states[0], payload.latest_state
-        if before.get(api.NETWORK_ATTRIBUTE) != after.get(api.NETWORK_ATTRIBUTE):
+        if any(before.get(key) != after.get(key) for key in (api.NETWORK_ATTRIBUTE, policy_api.ATTRIBUTE)):
             self._announce_networks({payload.resource_id})
+
+    @registry.receives(resources.PORT, [events.AFTER_UPDATE])
+    def _port_updated(self, _resource: str, _event: str, _trigger: Any, payload: Any) -> None:
+        before, after = payload.states[0] or {}, payload.latest_state
+        if (before.get(policy_api.ATTRIBUTE) or {}) != (after.get(policy_api.ATTRIBUTE) or {}):
+            for delivery in self._deliveries:
+                delivery.port_changed(after["id"], after["network_id"])
 
     @registry.receives(resources.TRUNK, [events.AFTER_CREATE, events.AFTER_DELETE])
     def _trunk_changed(self, _resource: str, _event: str, _trigger: Any, payload: Any) -> None:

@@ -4,10 +4,10 @@ from typing import Any
 
 from oslo_policy import policy
 
-from doorstep.neutron.server import api
+from doorstep.neutron.server import api, policy_api
 
 _ADMIN = "rule:admin_only"
-_NETWORK_OWNER = f"{_ADMIN} or (role:member and project_id:%(project_id)s)"
+_OWNER = f"{_ADMIN} or (role:member and project_id:%(project_id)s)"
 _CHANNELS = f"/{api.ALIAS}"
 _CHANNEL = f"{_CHANNELS}/{{id}}"
 _HOSTS = f"/{api.HOSTS}"
@@ -36,15 +36,20 @@ def list_rules() -> list[Any]:
         ),
         _rule(
             f"create_network:{attribute}",
-            _NETWORK_OWNER,
+            _OWNER,
             "Choose the channels of a new network",
             *("POST", "/networks"),
         ),
         _rule(
             f"update_network:{attribute}",
-            _NETWORK_OWNER,
+            _OWNER,
             "Open and close channels on a network",
             *("PUT", "/networks/{id}"),
+        ),
+        *(
+            _rule(f"{action}_{owner}:{policy_api.ATTRIBUTE}", _OWNER, f"Set a {owner}'s metadata policy", method, path)
+            for owner in ("network", "port")
+            for action, method, path in (("create", "POST", f"/{owner}s"), ("update", "PUT", f"/{owner}s/{{id}}"))
         ),
         _rule(f"get_{api.HOST}", _ADMIN, "See Doorstep on each host", "GET", _HOSTS, f"{_HOSTS}/{{host}}"),
         _rule(

@@ -7,6 +7,10 @@ class InvalidChannel(exceptions.BadRequest):
     message = "Invalid input for %(key)s: %(cause)s."
 
 
+class InvalidPolicy(exceptions.BadRequest):
+    message = "Invalid input for metadata_policy: %(cause)s."
+
+
 class ChannelNotFound(exceptions.NotFound):
     message = "Channel %(id)s could not be found."
 

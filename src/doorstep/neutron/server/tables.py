@@ -1,5 +1,7 @@
 """Define the API's tables. A change here needs a migration."""
 
+from typing import Any
+
 import sqlalchemy as sa
 from neutron.db import models_v2
 from neutron_lib.db import model_base
@@ -49,3 +51,29 @@ class OpeningRow(model_base.BASEV2):
         backref=orm.backref("doorstep_openings", lazy="selectin", cascade="all, delete-orphan"),
     )
     revises_on_change = ("network",)
+
+
+def _policy_owner(model: type) -> Any:
+    # A join costs a listing of ports no further query.
+    policy = orm.backref("doorstep_policy", lazy="joined", uselist=False, cascade="delete")
+    return orm.relationship(model, load_on_pending=True, backref=policy)
+
+
+class NetworkPolicyRow(model_base.BASEV2):
+    """A row has a network's metadata policy, as the record that hosts read."""
+
+    __tablename__ = "doorstep_network_policies"
+
+    network_id = sa.Column(sa.String(36), sa.ForeignKey("networks.id", ondelete="CASCADE"), primary_key=True)
+    record = sa.Column(sa.String(1024), nullable=False)
+    owner = _policy_owner(models_v2.Network)
+    revises_on_change = ("owner",)
+
+
+class PortPolicyRow(model_base.BASEV2):
+    __tablename__ = "doorstep_port_policies"
+
+    port_id = sa.Column(sa.String(36), sa.ForeignKey("ports.id", ondelete="CASCADE"), primary_key=True)
+    record = sa.Column(sa.String(1024), nullable=False)
+    owner = _policy_owner(models_v2.Port)
+    revises_on_change = ("owner",)

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from doorstep.agent.plan.haproxy import limits
+from doorstep.agent.plan.haproxy import guards, limits
 from doorstep.agent.plan.haproxy.channel_sections import (
     added_header_bytes,
     channel_section,
@@ -71,6 +71,7 @@ def proxy_config(services: Services, environment: Environment) -> ProxyConfig:
                 "spread-checks 20",
                 f"server-state-file {paths.SERVER_STATES}",
                 *limits.variables(),
+                *guards.variables(),
             ],
         ),
         section(

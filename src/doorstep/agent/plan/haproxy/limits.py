@@ -6,7 +6,7 @@ second a third rate, and the last the places at Nova.
 
 from collections.abc import Iterator
 
-from doorstep.agent.plan.haproxy.syntax import LOOK_UP_GUEST, field, section
+from doorstep.agent.plan.haproxy.syntax import LOOK_UP_GUEST, count, field, section
 from doorstep.common.config.settings import Limits, Rate, Settings
 from doorstep.common.contracts import paths
 from doorstep.common.contracts.identity import Field
@@ -66,9 +66,9 @@ def on_metadata_request(limits: Limits) -> Iterator[str]:
         over += [f"sc0_conn_cur{held} gt {limits.connections}" for held in ("", ",add(sess.held)")]
     if over:
         yield from (f"acl over_limit {test}" for test in over)
-        yield f"http-request {_count('delayed')} if over_limit"
+        yield f"http-request {count('delayed')} if over_limit"
         yield f"http-request lua.delay {_DELAY_MS} if over_limit"
-        yield f"http-request {_count('refused')} if over_limit"
+        yield f"http-request {count('refused')} if over_limit"
         yield f"http-request {_TOO_MANY} if over_limit"
         yield from (f"http-request sc-inc-gpc{counter}({table})" for table, counter, _ in _rates(limits))
 
@@ -78,7 +78,7 @@ def take_place(settings: Settings) -> Iterator[str]:
     places = max(1, settings.nova.concurrency // 4)
     yield f"http-request set-var(txn.share) {_SHARE} unless own_path"
     yield f"acl no_place var(txn.share),table_conn_cur(places) ge {places}"
-    yield f"http-request {_count(Resource.NOVA_PLACES)} if no_place"
+    yield f"http-request {count(Resource.NOVA_PLACES)} if no_place"
     yield f"http-request lua.await_place {places} {1000 * settings.timeouts.server} if no_place"
     yield f"http-request {_TOO_MANY} if no_place"
     yield "http-request track-sc2 var(txn.share) table places"
@@ -109,12 +109,8 @@ def _look_up_held(table: str) -> Iterator[str]:
 
 
 def _reject(resource: Resource, condition: str) -> Iterator[str]:
-    yield f"tcp-request session {_count(resource)} if {condition}"
+    yield f"tcp-request session {count(resource)} if {condition}"
     yield f"tcp-request session reject if {condition}"
-
-
-def _count(name: str) -> str:
-    return f"set-var(proc.{name}) var(proc.{name}),add(1)"
 
 
 def _rates(limits: Limits) -> list[tuple[int, int, Rate]]:

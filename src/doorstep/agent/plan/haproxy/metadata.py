@@ -1,6 +1,6 @@
 """Write the rules of port 80: limits, identity, and the choice between Nova and the responder."""
 
-from doorstep.agent.plan.haproxy import limits, nova, syntax
+from doorstep.agent.plan.haproxy import guards, limits, nova, syntax
 from doorstep.agent.plan.haproxy.syntax import LOOK_UP_GUEST, PATIENT, Environment, field, section
 from doorstep.agent.snapshot import Services
 from doorstep.common.config.settings import Settings
@@ -44,7 +44,7 @@ def _frontend(settings: Settings, environment: Environment) -> str:
     too_large = f'tarpit status 413 {_TEXT} string "The request is over {MAX_REQUEST_BYTES} bytes.\\n"'
     lines = [
         *syntax.binds(80, environment),
-        *(syntax.access_log("metadata", http=True) if settings.access_log else []),
+        *(syntax.access_log("metadata", True, guards.LOG_FIELDS) if settings.access_log else []),
         *limits.on_metadata_connection(settings.limits),
         *syntax.find_guest(),
         *limits.on_metadata_request(settings.limits),
@@ -61,6 +61,7 @@ def _frontend(settings: Settings, environment: Environment) -> str:
         f"http-request set-var(txn.guest) {LOOK_UP_GUEST}",
         "timeout tarpit 1s",
         f"http-request tarpit status 503 {_UNAVAILABLE} unless {{ var(txn.guest) -m found }}",
+        *guards.rules(has_log=bool(settings.access_log)),
         f'http-request return status 404 {_TEXT} string "This port belongs to no instance.\\n"'
         f" if {{ {route} -m str {Route.NO_INSTANCE} }} !own_path",
         *limits.take_place(settings),

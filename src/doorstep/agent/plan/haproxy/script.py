@@ -1,4 +1,4 @@
-"""HAProxy's Lua actions make a request wait. Only a request that is over a limit runs one.
+"""HAProxy's Lua actions make a request that is over a limit wait, and mark a connection with a hop limit above 1.
 
 `tcp-request inspect-delay` would need no Lua, but HAProxy 2.6.12 ends it once a request is whole.
 """
@@ -30,4 +30,8 @@ core.register_action("await_place", {"http-req"}, function(txn, places, most_ms)
     end
     return wait(txn, most_ms, true)
 end, 2)
+
+core.register_action("limit_hops", {"http-req"}, function(txn)
+    txn:set_tos(tonumber(txn:get_var("req.hops")) << 2)
+end, 0)
 """

@@ -41,6 +41,10 @@ def field(which: Field, scope: str) -> str:
     return f"var({scope}.guest),field({which.value},|)"
 
 
+def count(name: str) -> str:
+    return f"set-var(proc.{name}) var(proc.{name}),add(1)"
+
+
 def binds(port: int, environment: Environment) -> list[str]:
     """The namespace has the metadata addresses and no others."""
     addresses = [f"0.0.0.0:{port}", f"[::]:{port} v6only"][: 2 if environment.ipv6 else 1]
@@ -61,7 +65,7 @@ def find_guest() -> list[str]:
     ]
 
 
-def access_log(service: str, http: bool) -> list[str]:
+def access_log(service: str, http: bool, *more: str) -> list[str]:
     who = " ".join(
         f"{name}=%[{field(which, 'sess')}]"
         for name, which in (
@@ -72,7 +76,8 @@ def access_log(service: str, http: bool) -> list[str]:
     )
     # The query is left out: a guest may put a token there.
     what = "method=%HM path=%{+Q+E}HPO status=%ST ms=%Ta" if http else "ms=%Tt"
+    ending = " ".join(["bytes=%B end=%ts", *more])
     return [
         f"log unix@/{paths.LOG_SOCKET} len 2048 format raw local0 info info",
-        f"log-format 'service={service} {who} address=%[var(sess.address)] {what} bytes=%B end=%ts'",
+        f"log-format 'service={service} {who} address=%[var(sess.address)] {what} {ending}'",
     ]

@@ -12,6 +12,7 @@ from doorstep.common.contracts import records
 from doorstep.common.errors import InputError
 from doorstep.common.model import text
 from doorstep.common.model.addresses import is_ipv4
+from doorstep.common.model.policy import Overrides
 from doorstep.common.ovsdb.database import Row
 
 _MAC = re.compile(r"\s*([0-9a-f]{1,2}(?::[0-9a-f]{1,2}){5})(?!\S)")
@@ -43,6 +44,9 @@ class Binding(Struct, frozen=True):
     port_id: str = ""
     project_id: str = ""
     network_id: str = ""
+    policy: Overrides = ()
+    # A live migration is taking it to these.
+    destinations: frozenset[int] = frozenset()
 
 
 class Localport(Struct, frozen=True):
@@ -56,6 +60,8 @@ class Localport(Struct, frozen=True):
     open_channels: tuple[str, ...]
     # They are packed and sorted, so that a network of thousands of subnets costs a guest one search.
     addresses: tuple[bytes, ...]
+    policy: Overrides = ()
+    omissions: tuple[str, ...] = ()
 
     def next_hops(self, cidrs: tuple[str, ...]) -> tuple[str, ...]:
         hops = []
@@ -73,11 +79,12 @@ def read_row(row: Row) -> Binding | Localport | None:
     if row["type"] not in ("", "external"):
         return None
     ids = row["external_ids"]
-    others = {row.get("requested_chassis"), *row.get("additional_chassis", ())}
-    others.update(row.get("requested_additional_chassis", ()))
+    additional = {*row.get("additional_chassis", ()), *row.get("requested_additional_chassis", ())}
+    others = {row.get("requested_chassis"), *additional}
     omissions: list[str] = []
     mac, addresses = _addresses(row["mac"], ids.get("neutron:cidrs", ""))
     cidrs = records.usable_cidrs(addresses, bool(row["parent_port"]), omissions)
+    policy = records.decode_policy(ids.get(records.POLICY_KEY), omissions)
     trunk_id = ids.get(records.TRUNK_KEY, "")
     binding = Binding(
         name=row["logical_port"],
@@ -94,6 +101,8 @@ def read_row(row: Row) -> Binding | Localport | None:
         mtu=records.parse_mtu(ids.get("neutron:mtu")),
         trunk_id=trunk_id.lower() if text.is_uuid(trunk_id) else None,
         omissions=tuple(omissions),
+        policy=policy,
+        destinations=frozenset(additional - {row.get("requested_chassis")}),
     )
     # Without a usable name here, the network is known by its metadata port.
     network = ids.get("neutron:network_name", "").removeprefix("neutron-")
@@ -143,4 +152,7 @@ def _localport(row: Row) -> Localport | None:
         # Channels are closed by default, and metadata does not depend on them.
         open_channels = ()
     mtu = records.parse_mtu(ids.get("neutron:mtu"))
-    return Localport(row["logical_port"], row["datapath"], device_id, mac, mtu, open_channels, addresses)
+    said: list[str] = []
+    policy = records.decode_policy(ids.get(records.POLICY_KEY), said)
+    name, datapath = row["logical_port"], row["datapath"]
+    return Localport(name, datapath, device_id, mac, mtu, open_channels, addresses, policy, tuple(said))

@@ -67,7 +67,8 @@ def join(known: Knowledge, cache: PortCache) -> Joined:
     def add(binding: Binding, interface: Interface | None, subports: tuple[SubportFacts, ...]) -> None:
         localport, name = localports.get(binding.datapath), binding.name
         holder = _holder(known, localport) if localport else None
-        ports[name] = cache.get(name, _port, binding, interface, localport, holder, rivals.get(name), subports)
+        rival, arriving = rivals.get(name), known.chassis in binding.destinations
+        ports[name] = cache.get(name, _port, binding, interface, localport, holder, rival, subports, arriving)
 
     for binding in local:
         name, interface, own = binding.name, known.interfaces.get(binding.name), children.get(binding.name, [])
@@ -204,6 +205,7 @@ def _port(
     holder: str | None,
     rival: str | None,
     subports: tuple[SubportFacts, ...],
+    arriving: bool,
 ) -> Port | Skipped:
     trunk = Trunk(binding.trunk_id, subports) if subports or binding.trunk_id else None
     parent = None
@@ -245,5 +247,10 @@ def _port(
         api_channels=localport.open_channels,
         trunk=trunk,
         parent_port_id=binding.parent,
-        omissions=binding.omissions,
+        omissions=binding.omissions + localport.omissions,
+        network_policy=localport.policy,
+        policy=binding.policy,
+        tap=_name(interface),
+        tap_row=interface.uuid if interface else None,
+        arriving=arriving,
     )

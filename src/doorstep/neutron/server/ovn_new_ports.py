@@ -1,0 +1,46 @@
+"""Have Neutron write a port's metadata policy in the same transaction as its Northbound row.
+
+No host can then see the port without its policy. `ovn_delivery` makes every later change.
+"""
+
+import functools
+from typing import Any
+
+from neutron.common.ovn import utils
+from neutron.plugins.ml2.drivers.ovn.mech_driver.ovsdb.ovn_client import OVNClient
+from neutron_lib import context as neutron_context
+from neutron_lib.db import api as db_api
+
+from doorstep.common.contracts import records
+from doorstep.neutron.server import policy_store
+from doorstep.neutron.server.policy_api import ATTRIBUTE
+
+
+def add_policy_to_rows() -> None:
+    """Neutron has no hook for a port's external_ids, so this wraps the method that makes them."""
+    original = OVNClient.get_external_ids_from_port
+
+    @functools.wraps(original)
+    def with_policy(client: Any, *arguments: Any) -> Any:
+        details, external_ids = original(client, *arguments)
+        # Later releases pass a context before the port.
+        if record := _record_of(arguments[-1]):
+            external_ids[records.POLICY_KEY] = record
+        return details, external_ids
+
+    OVNClient.get_external_ids_from_port = with_policy
+
+
+def _record_of(port: dict[str, Any]) -> str | None:
+    if utils.is_ovn_metadata_port(port):
+        record: str | None = _of_network(port["network_id"])
+        return record
+    return records.encode_policy(tuple(port[ATTRIBUTE].items())) if port.get(ATTRIBUTE) else None
+
+
+@db_api.retry_db_errors
+def _of_network(network_id: str) -> str | None:
+    context = neutron_context.get_admin_context()
+    # A reader could be sent to a replica that has not seen the network yet.
+    with db_api.CONTEXT_WRITER.using(context):
+        return policy_store.of_networks(context, [network_id]).get(network_id)
