@@ -1,13 +1,16 @@
-"""Two guests with one address, each served its own metadata; a channel; a trunk; and a shell."""
+"""Two guests with one address, each served its own metadata; a channel; a trunk; guards; and a shell."""
 
 import argparse
 import contextlib
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 from lab.clouds import OvnCloud
 from lab.deployment import channels_toml
+from lab.guards import EVERY_GUARD, TOKEN, TOKEN_PATH, TTL
+from lab.guest_setups import add_pod
 from lab.site import Lab
 from lab.system import inside, wait_until
 from lab.upstream import Upstream
@@ -68,6 +71,24 @@ def demo(lab, offer_shell):
     cloud.add_subport(red, cloud.network("192.168.7.0/24"), vlan=7)
     wait_until(lambda: "segmentation_id" in red.guest.request("/doorstep/v1/trunks").text, "the subport")
     show("red", red, "doorstep-guest show")
+
+    heading("Blue's owner turns every guard on, and its boot is over")
+    blue.policy = {**EVERY_GUARD, "boot_seconds": 1}
+    cloud.save(blue)
+    wait_until(lambda: blue.guest.request("/").status == 401, "the policy")
+    show("blue", blue, f"curl -s {URL}/latest/meta-data/hostname")
+    token = f"TOKEN=$(curl -s -X PUT -H '{TTL}: 60' {URL}{TOKEN_PATH})"
+    for path in ("meta-data/hostname", "user-data"):
+        show("blue", blue, f'{token}; \\\n      curl -s -H "{TOKEN}: $TOKEN" {URL}/latest/{path}')
+
+    heading("Red's owner sets a hop limit, and red runs a container behind NAT")
+    red.policy = {"hop_limit": 1}
+    cloud.save(red)
+    wait_until(lambda: doorstep.port(red.id)["metadata_policy"].get("port"), "the policy")
+    pod = SimpleNamespace(guest=add_pod(red.guest, masquerade=True))
+    show("container", pod, f"curl -s {URL}/latest/meta-data/hostname")
+    for name, asker in (("container", pod), ("red", red)):
+        show(name, asker, f"curl -s -m 1 {URL}/latest/user-data || echo no answer")
 
     heading("On the hypervisor")
     print(f"host$ doorstep status\n{doorstep.command('status').stdout.rstrip()}", flush=True)

@@ -5,6 +5,9 @@ import json
 
 import pytest
 
+from doorstep.common.system.haproxy_master import Master
+from doorstep.common.system.state import StateDirectory
+from lab.guards import EVERY_GUARD
 from lab.guest import METADATA
 from lab.system import wait_until
 from lab.vm import cloud_init
@@ -25,6 +28,21 @@ def test_the_openstack_datasource(server):
     assert (found.user_data, found.metadata["meta"]) == (USER_DATA, {"role": "web"})
     assert found.ec2_metadata["local-ipv4"] == server.guest.address
     assert found.warnings == []
+
+
+def test_a_boot_with_every_guard_on_reaches_only_haproxy_and_nova(cloud):
+    port = cloud.port(cloud.tenant.network("10.0.0.0/24"), metadata_policy=EVERY_GUARD)
+    guest = cloud.server(port, user_data=USER_DATA).guest
+    haproxy = Master(StateDirectory(cloud.agents["nova"].state_path), timeout=30)
+
+    def sent_to(*servers):
+        return sum(int(row["stot"]) for row in haproxy.statistics() if row["svname"] in servers)
+
+    to_python, to_nova = sent_to("responder", "hold"), sent_to("nova0")
+    found = cloud_init.crawl(guest, "OpenStack")
+    assert (found.user_data, found.warnings) == (USER_DATA, [])
+    assert sent_to("nova0") > to_nova + 20
+    assert sent_to("responder", "hold") == to_python
 
 
 def test_the_ec2_datasource(server):

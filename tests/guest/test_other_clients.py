@@ -1,11 +1,12 @@
-"""cloudbase-init and Ignition, through Doorstep, against real Nova and against metadata_dir."""
+"""cloudbase-init, Ignition and AWS's clients, through Doorstep, against real Nova and against metadata_dir."""
 
 import base64
 import json
 
 import pytest
 
-from lab.clients import cloudbase_init, ignition
+from lab.clients import aws, cloudbase_init, ignition
+from lab.guards import EVERY_GUARD
 from lab.system import run, wait_until
 
 backends = pytest.mark.parametrize("backend", ["nova", "metadata_dir"])
@@ -14,7 +15,8 @@ PASSWORD = "/openstack/latest/password"
 
 @pytest.fixture(scope="module")
 def network(cloud):
-    return cloud.tenant.network("10.0.0.0/24")
+    """Stock clients must boot with every guard on."""
+    return cloud.tenant.network("10.0.0.0/24", metadata_policy=EVERY_GUARD)
 
 
 def rsa_key(path):
@@ -49,3 +51,12 @@ def test_ignition_fetches_its_configuration_or_learns_that_it_has_none(cloud, ne
     configured, bare = (cloud.server(cloud.port(network), backend, user_data=each) for each in (config, None))
     assert ignition.fetch(configured.guest)["passwd"]["users"] == [user]
     assert not ignition.fetch(bare.guest).get("passwd")
+
+
+def test_the_clients_of_aws_get_and_send_tokens(cloud, network):
+    guest = cloud.server(cloud.port(network, metadata_policy={"tokens": "required"}), user_data=b"join").guest
+    assert guest.request("/latest/user-data").status == 401
+    assert aws.botocore_get(guest, "latest/user-data") == "join"
+    facts = aws.facter(guest)
+    assert (facts["userdata"], facts["metadata"]["local-ipv4"]) == ("join", guest.address)
+    assert aws.ec2_metadata(guest, "--local-ipv4", "--user-data") == f"local-ipv4: {guest.address}\nuser-data: join\n"

@@ -1,4 +1,7 @@
-"""A real VM on a real Neutron trunk: systemd, cloud-init, netplan, and the cloud-config from the manual."""
+"""A real VM on a real Neutron trunk: systemd, cloud-init, netplan, and the cloud-config from the manual.
+
+It boots with every guard of the metadata policy on.
+"""
 
 import json
 import re
@@ -12,6 +15,8 @@ from doorstep.guest.documents import METADATA_IPV4
 from doorstep.guest.install import INSTALLED_TOOL, UNIT
 from doorstep.guest.join import single_file
 from doorstep.guest.reconcile import STATE_FILE
+from lab.guards import EVERY_GUARD, TOKEN, TOKEN_PATH, TTL, USER_DATA
+from lab.traffic import META_DATA
 from lab.vm import cloud_image
 from lab.vm.machine import Machine
 
@@ -22,6 +27,14 @@ SNIPPET = re.search(r"```yaml\n(#cloud-config\n.*?)```", MANUAL.read_text(), re.
 # Runs before the snippet, to show what cloud-init achieved alone.
 FIRST_LOOK = "runcmd:\n  - ip -oneline address >/run/before-the-tool\n"
 BOOT_VLAN = 100
+CONTAINER = """
+ip netns add pod
+ip link add veth0 up type veth peer name eth0 netns pod
+ip address add 172.30.0.1/24 dev veth0
+printf 'link set eth0 up\naddress add 172.30.0.2/24 dev eth0\nroute add default via 172.30.0.1\n' | ip -n pod -batch -
+echo 1 >/proc/sys/net/ipv4/ip_forward
+iptables-legacy -t nat -A POSTROUTING -s 172.30.0.2 -j MASQUERADE
+"""
 
 
 @dataclass
@@ -41,7 +54,8 @@ def addresses(port):
 
 @pytest.fixture(scope="module")
 def booted(cloud):
-    parent = cloud.port(cloud.tenant.network("10.0.0.0/24"))
+    guarded = cloud.tenant.network("10.0.0.0/24", metadata_policy={**EVERY_GUARD, "boot_seconds": 86400})
+    parent = cloud.port(guarded)
     trunk = cloud.trunk(parent)
     boot_network = cloud.tenant.network("10.1.0.0/24")
     boot_subport = cloud.port(boot_network)
@@ -104,6 +118,35 @@ def test_cloud_init_boots_from_doorstep_and_raises_the_vlan(cloud, tenant):
     (cidr,) = cloud.tenant.cidrs(tenant.boot_subport)
     assert re.search(rf"{name} +inet {cidr} ", vm.run("cat", "/run/before-the-tool").stdout)
     wait_for_ping(vm, name, tenant.boot_peer)
+
+
+def test_a_container_gets_no_secret_and_after_the_boot_nobody_does(cloud, tenant):
+    """The tests that follow run after the boot too, where the tool needs a token."""
+    vm, url = tenant.vm, f"http://{METADATA_IPV4}"
+
+    def ask(path, *options):
+        return vm.run("curl", "--silent", *options, url + path).stdout
+
+    def expired_in_transit():
+        return int(vm.run("awk", "/^Ip: [0-9]/ {print $5}", "/proc/net/snmp").stdout)
+
+    vm.run("sh", "-ec", CONTAINER, timeout=300)
+    try:
+        in_pod = "ip", "netns", "exec", "pod", "curl", "--silent"
+        assert json.loads(vm.run(*in_pod, url + META_DATA).stdout)["name"] == "router1"
+        assert ask(USER_DATA).startswith("#cloud-config")
+        before = expired_in_transit()
+        vm.run("sh", "-c", '"$@" </dev/null >/run/stolen 2>&1 &', "sh", *in_pod, "--no-buffer", url + USER_DATA)
+        vm.wait_until(lambda: expired_in_transit() >= before + 3, "the VM to drop the reply and its repeats")
+        assert vm.run("cat", "/run/stolen").stdout == ""
+    finally:
+        vm.run("sh", "-c", "ip netns pids pod | xargs -r kill; ip link delete veth0; ip netns delete pod")
+
+    cloud.tenant.update("port", tenant.trunk["port_id"], metadata_policy={"boot_seconds": 1})
+    vm.wait_until(lambda: "(tokens)" in ask(META_DATA), "the boot to end")
+    with_token = "--header", f"{TOKEN}: {ask(TOKEN_PATH, '--request', 'PUT', '--header', f'{TTL}: 600')}"
+    assert json.loads(ask(META_DATA, *with_token))["name"] == "router1"
+    assert "(user_data)" in ask(USER_DATA, *with_token)
 
 
 def test_the_snippet_installs_the_tool_and_a_second_install_disturbs_nothing(tenant):

@@ -15,7 +15,7 @@ from doorstep.common.health import frames
 from lab import guest_setups
 from lab.agent import SECRET
 from lab.guards import TOKEN, TOKEN_PATH, TTL, USER_DATA, Wiretap, refuser, token_of
-from lab.guest import Guest
+from lab.guest import METADATA, Guest
 from lab.system import wait_until
 from lab.traffic import META_DATA
 
@@ -125,6 +125,9 @@ def test_secrets_leave_with_the_hop_limit_by_every_way(site, family):
             assert hops(USER_DATA) == {limit or 64}
         # The request now misses the port's own flows.
         guest_setups.move_to_bridge(guest, guest_setups.made_up_mac(), via=port.network.next_hop)
+        if site.cloud.ovn:
+            # OVN would deliver no advertisement to the bridge's MAC.
+            guest.run("ip", "neighbour", "replace", METADATA[6], "lladdr", port.network.metadata_mac, "dev", "br0")
         assert hops(USER_DATA, source=port.addresses[family == 6]) == {3}
 
 

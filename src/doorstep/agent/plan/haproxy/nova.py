@@ -74,6 +74,9 @@ def nova_servers(services: Services) -> dict[str, str]:
 
 def _nova(services: Services) -> str:
     nova, timeouts = services.settings.nova, services.settings.timeouts
+    # HAProxy cannot repeat a POST, so while there are two secrets the responder sends it.
+    is_repeatable = f"METH_GET || {{ req.hdr({RETRY_HEADER}) -m found }}"
+    to_hold = [f"use-server hold unless {is_repeatable}"] if nova.second_secret else []
     lines = [
         *(persistent("403") if nova.second_secret else persistent()),
         f"http-response set-status 403 if {{ status {REFUSED_BOTH} }}",
@@ -93,9 +96,8 @@ def _nova(services: Services) -> str:
         "http-check expect ! status 502-504",
         # A VM with few places goes ahead of a greedy one in the queue.
         "http-request set-priority-class sc2_conn_cur,sub(1)",
-        # HAProxy cannot repeat a POST, so while there are two secrets the responder sends it.
-        *([f"use-server hold unless METH_GET || {{ req.hdr({RETRY_HEADER}) -m found }}"] if nova.second_secret else []),
-        *_choose_server(services.nova_servers),
+        # HAProxy warns of any rule that comes after a `use-server`.
+        *sorted([*to_hold, *_choose_server(services.nova_servers)], key=lambda line: line.startswith("use-server")),
         f"server hold unix@/{paths.RETRY_SOCKET}",
         PAUSE_SERVER,
     ]

@@ -27,15 +27,20 @@ def check() -> Iterator[str]:
     yield "acl asks_token var(req.asks) -m found"
     yield "acl has_token var(txn.ttl) -m found"
     yield f"http-request set-var(req.token) req.fhdr({HEADER})"
-    yield "http-request set-var(req.expiry) var(req.token),field(1,.)"
-    yield "http-request set-var(req.mac) var(req.token),field(2,.,0)"
-    yield "acl unexpired date(0,ms),sub(req.expiry) lt 0"
+    # A MAC is dear, so a connection remembers the last token that it has proved.
+    yield "acl proved var(req.token),secure_memcmp(sess.proved) -m bool"
+    yield "http-request set-var(req.expiry) var(req.token),field(1,.) unless proved"
+    yield "acl to_prove var(req.expiry) -m found"
+    yield "http-request set-var(req.mac) var(req.token),field(2,.,0) if to_prove"
     yield f"acl genuine var(req.expiry),{_MAC},secure_memcmp(req.mac) -m bool"
     for key in (Field.TOKEN_KEY, Field.SECOND_TOKEN_KEY):
-        yield f"http-request set-var(req.key) {field(key, 'txn')} if !has_token {{ var(req.mac) -m found }}"
+        yield f"http-request set-var(req.key) {field(key, 'txn')} if to_prove !proved"
         # An empty key is none, and anyone could sign with it.
-        is_valid = "!has_token { var(req.key) -m len gt 0 } unexpired genuine"
-        yield f"http-request set-var(txn.ttl) date(0,ms),neg,add(req.expiry),div(1000) if {is_valid}"
+        is_genuine = "to_prove !proved { var(req.key) -m len gt 0 } genuine"
+        yield f"http-request set-var(sess.proved) var(req.token) if {is_genuine}"
+    yield "http-request set-var(sess.expiry) var(req.expiry),add(0) if to_prove proved"
+    is_valid = "proved { date(0,ms),sub(sess.expiry) lt 0 }"
+    yield f"http-request set-var(txn.ttl) date(0,ms),neg,add(sess.expiry),div(1000) if {is_valid}"
     yield f"http-after-response set-header {_TTL_HEADER} %[var(txn.ttl)] if has_token"
 
 
