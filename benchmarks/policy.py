@@ -31,7 +31,9 @@ def _measure(guest, path, headers, worker):
     """Return the requests a second, and HAProxy's microseconds of CPU for each."""
     before = _cpu_seconds(worker)
     options = (word for name, value in headers.items() for word in ("-H", f"{name}: {value}"))
-    output = guest.run("wrk", "-t1", "-c16", "-d1s", *options, f"http://{METADATA[4]}{path}").stdout
+    output = guest.run(
+        "wrk", "-t1", "-c16", "-d1s", "-H", "User-Agent: wrk", *options, f"http://{METADATA[4]}{path}"
+    ).stdout
     if "Non-2xx" in output:
         raise RuntimeError(f"requests were refused:\n{output}")
     total, took = re.search(r"(\d+) requests in ([\d.]+)s", output).groups()

@@ -20,6 +20,19 @@ def seen(is_running=True, **changes):
     return Sighting("hv", "ovn", is_running, host_record.encode(replace(CURRENT, **changes)))
 
 
+def test_a_host_enforces_policies_only_if_its_agent_and_its_extension_can():
+    earlier = json.loads(seen().record)
+    del earlier["policies"]
+    new = seen(policies=True)
+    hosts = (
+        new,
+        new._replace(passes_policies=False),
+        *(new._replace(record=each) for each in (json.dumps(earlier), None, "{")),
+    )
+    expected = ["enforced", "unsupported", "unsupported", "unsupported", "unknown"]
+    assert [describe_host(each, WANTED)["metadata_policy"] for each in hosts] == expected
+
+
 @pytest.mark.parametrize(
     ("sighting", "state", "channels", "channel"),
     [

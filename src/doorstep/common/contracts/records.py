@@ -31,6 +31,8 @@ CHANNELS_KEY = "doorstep:channels"
 OPEN_KEY = "doorstep:open"
 TRUNK_KEY = "doorstep:trunk_id"
 POLICY_KEY = "doorstep:policy"
+# The L2 extension sets this once it has heard from a plugin that has policies. New ports then wait for theirs.
+HAS_POLICIES_KEY = "doorstep:has_policies"
 FACTS_KEY = "doorstep:facts"
 # The agent sets this to acknowledgement(facts) once it has acted on those facts: served the port, or skipped it.
 READY_KEY = "doorstep:ready"

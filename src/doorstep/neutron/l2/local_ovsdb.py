@@ -40,6 +40,7 @@ class Contents:
     # The keys are the IDs of the trunks' parent ports.
     trunks: dict[str, TrunkBridge]
     channels: str | None
+    has_policies: bool
 
 
 class LocalOvsdb:
@@ -68,8 +69,8 @@ class LocalOvsdb:
             found = (row.external_ids.get(HOST_KEY) for row in self._rows("Bridge") if row.name == HOST_BRIDGE)
             return next(found, None)
 
-    def write(self, facts: Mapping[uuid.UUID, str | None], channels: str | None) -> None:
-        """Set or remove these rows' facts, and set the channels if given, in one transaction."""
+    def write(self, facts: Mapping[uuid.UUID, str | None], host_keys: Mapping[str, str]) -> None:
+        """Set or remove these rows' facts, and set these keys of the whole host, in one transaction."""
 
         def edit() -> None:
             for row_id, encoded in facts.items():
@@ -77,9 +78,9 @@ class LocalOvsdb:
                     ovsdb.put_key(row, "external_ids", records.FACTS_KEY, encoded)
                     if encoded is None:
                         ovsdb.put_key(row, "external_ids", records.READY_KEY, None)
-            if channels is not None:
+            for key, value in host_keys.items():
                 for row in self._rows("Open_vSwitch"):
-                    ovsdb.put_key(row, "external_ids", records.CHANNELS_KEY, channels)
+                    ovsdb.put_key(row, "external_ids", key, value)
 
         ovsdb.transact(self._api, edit)
 
@@ -100,8 +101,8 @@ class LocalOvsdb:
             for port, port_id in ports:
                 if port.name.startswith(_PARENT_ON_TRUNK_BRIDGE):
                     trunks[port_id] = TrunkBridge(bridge.uuid, subports)
-        channels = [root.external_ids.get(records.CHANNELS_KEY) for root in self._rows("Open_vSwitch")]
-        return Contents(rows, trunks, channels[0] if channels else None)
+        ids: Mapping[str, str] = next((root.external_ids for root in self._rows("Open_vSwitch")), {})
+        return Contents(rows, trunks, ids.get(records.CHANNELS_KEY), records.HAS_POLICIES_KEY in ids)
 
 
 def _port_row(port: Any, port_id: str) -> PortRow:

@@ -58,7 +58,7 @@ class Publisher:
         network_ids: set[str] = set()
         port_ids: set[str] = set()
         policies = channels.policies if channels else Policies()
-        has_plugin = channels is not None or contents.channels is not None
+        has_plugin = policies.by_owner is not None or contents.has_policies
         failures: list[Exception] = []
         with self._finder.one_pass(contents.trunks):
             for row in contents.ports:
@@ -78,9 +78,11 @@ class Publisher:
                     unready.add(row.port_id)
         self._feed.follow(network_ids, port_ids, has_served=contents.channels is not None)
         self._gateways.keep_only(network_ids)
-        definitions = channels.record if channels and channels.record != contents.channels else None
-        if edits or definitions:
-            self._ovsdb.write(edits, definitions)
+        host_keys = {records.CHANNELS_KEY: channels.record} if channels and channels.record != contents.channels else {}
+        if has_plugin and not contents.has_policies:
+            host_keys[records.HAS_POLICIES_KEY] = records.encode({})
+        if edits or host_keys:
+            self._ovsdb.write(edits, host_keys)
         without_device = {row.port_id for row in contents.ports if not row.has_device}
         acknowledgements = {row.acknowledgement for row in contents.ports if row.acknowledgement}
         self._hold.end_pass(unready, without_device, acknowledgements)
