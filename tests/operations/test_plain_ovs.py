@@ -10,6 +10,7 @@ import pytest
 from doorstep.common.system.daemons import Mark
 from doorstep.common.system.state import StateDirectory
 from lab.agent import COMMAND, Doorstep
+from lab.guards import token_of
 from lab.guest import Guest
 from lab.host import Host
 from lab.site import Lab
@@ -28,7 +29,7 @@ def plain():
         for name in ("web1", "web2"):
             (instances / name).mkdir()
             (instances / name / "instance.toml").write_text("")
-        yield Doorstep(host, metadata_dir=instances)
+        yield Doorstep(host, metadata_dir=instances, sections={"DEFAULT": {"metadata_proxy_shared_secret": ""}})
 
 
 def plug(plain, mac, *cidrs, via=None):
@@ -65,6 +66,18 @@ def test_a_port_is_served_from_add_to_remove(plain):
     assert guest.tap not in listed(plain)
 
 
+def test_a_port_is_added_with_a_policy_and_its_token_outlasts_restarts(plain):
+    guest = plug(plain, "52:54:00:00:00:1a", "192.0.2.26/24")
+    add(plain, guest, "--metadata-policy", "tokens=required", "Hop-Limit=1")
+    assert listed(plain)[guest.tap]["metadata_policy"] == {"hop_limit": 1, "tokens": "required"}
+    assert guest.request(META_DATA).status == 401
+    token = token_of(guest)
+    plain.stop()
+    plain.start()
+    assert guest.request(META_DATA, headers=token).status == 200
+    plain.command("port remove", guest.tap, check=True)
+
+
 def test_trace_names_a_missing_folder(plain):
     add(plain, plug(plain, "52:54:00:00:00:0b", "192.0.2.12/24"), instance="db1")
     done = plain.command("trace", "192.0.2.12")
@@ -80,6 +93,7 @@ def test_bad_input_is_refused_in_one_line(plain):
         (["--mac", "01:00:5e:00:00:01"], "not a unicast MAC"),
         (["--instance", "../etc"], "--instance"),
         (["--unused-gateway", "fd00::1"], "--unused-gateway"),
+        (["--metadata-policy", "hop_limit=far"], "--metadata-policy: hop_limit must be"),
     ):
         done = add(plain, guest, *words)
         assert (done.returncode, done.stderr.count("\n")) == (1, 1)

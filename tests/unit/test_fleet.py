@@ -74,5 +74,5 @@ def test_a_record_always_fits_and_never_breaks_the_ovs_agents_report():
     assert describe_host(worst, WANTED)["channels"] == "behind"
     for taken in range(0, 4080, 20):
         assert len(json.dumps(extended({"a": "x" * taken}, worst.record, True))) <= 4095
-    assert extended({}, worst.record, True) == {"doorstep": {"running": True, "record": worst.record}}
+    assert extended({}, worst.record, True) == {"doorstep": {"running": True, "record": worst.record, "policies": True}}
     assert extended({}, None, False) == {}

@@ -42,7 +42,7 @@ def test_a_request_takes_its_slots_address_and_the_reply_goes_to_the_mac_on_reco
     assert str(request) == (
         f"cookie=0xd100000000ab0102,table=0,priority=200,in_port=11,dl_src={MAC},vlan_tci=0/0x1fff,"
         "ip,ip_src=10.0.0.5,ip_dst=169.254.169.254,actions=set_field:240.0.1.2->ip_src,"
-        f"set_field:{POOL_MAC}->eth_src,set_field:{GATEWAY_MAC}->eth_dst,{leaves_by(22)}"
+        f"set_field:0x101->reg1,set_field:{POOL_MAC}->eth_src,set_field:{GATEWAY_MAC}->eth_dst,{leaves_by(22)}"
     )
     assert str(reply) == (
         "cookie=0xd100000000ab0102,table=0,priority=200,in_port=22,ip,ip_dst=240.0.1.2,"

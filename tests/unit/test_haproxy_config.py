@@ -45,12 +45,12 @@ def test_the_map_has_each_field_where_the_configuration_reads_it():
     plan, _ = planned(a_port())
     [value] = [value for slot, value in plan.guests_map.items() if slot.startswith("240.0.")]
     signature = "087ba611beddb623bfa7ea25494b5faeee1c311cf73220413cc3f65056a69332"
-    assert value.split("|")[1:] == [
+    assert value.split("|")[1:15] == [
         *("direct", INSTANCES[0], "p", signature, "10.0.0.5", "net0", "port0"),
         f"{INSTANCES[0]},p,port0",
         INSTANCES[0],
         plan.ports["port0"].entry.share,
-        "",
+        *("", "", str(2**40), "0"),
     ]
     assert MapEntry.decode(value).encode() == value
 

@@ -9,12 +9,14 @@ import time
 from collections.abc import Iterable
 
 import ovs.poller
+from msgspec.structs import replace
 
 from doorstep.agent import report, sources
 from doorstep.agent.health.bridge_record import BridgeRecord
 from doorstep.agent.health.monitor import Monitor
 from doorstep.agent.health.unserved_watch import UnservedWatch
 from doorstep.agent.host import watchdog
+from doorstep.agent.host.memory import Memory
 from doorstep.agent.host.relocation import relocate
 from doorstep.agent.metrics import Metrics
 from doorstep.agent.reconciler import Outcome, Reconciler
@@ -70,6 +72,7 @@ class Agent:
         self._inputs.extra_names += southbound.host_names([settings.ovsdb])
         self._local = LocalDatabase(settings.ovsdb)
         self._reconciler = Reconciler(settings, self._directory, self._local.database, user)
+        self._memory = Memory(self._directory)
         self.progress = report.Progress(settings)
         self._monitor, self._unserved = Monitor(lambda: self.progress), UnservedWatch()
         self._bridge_record = BridgeRecord(self._local.database)
@@ -107,7 +110,7 @@ class Agent:
                     self._sleep()
         finally:
             self._reconciler.tripwires.flush()
-            self._reconciler.memory.save()
+            self._memory.save()
             self._saver.follow(self.progress, at_once=True)
         self._tell_neutron()
         LOG.info("stopping; guests are still served")
@@ -135,7 +138,8 @@ class Agent:
             changed = any(new is not old for new, old in zip(inputs, self._applied, strict=True))
             if changed or (ticked and (self._reconciler.has_drifted() or self._outcome.troubles)):
                 started = time.monotonic()
-                self._outcome = self._reconciler.reconcile(snapshot, switch, self._services)
+                whole = replace(snapshot, remembered=self._memory.follow(snapshot.ports, switch))
+                self._outcome = self._reconciler.reconcile(whole, switch, self._services)
                 self._metrics.record(started, self._outcome)
                 self._applied, acted = inputs, True
         elif ticked or switch is not self._applied[1]:
@@ -145,7 +149,7 @@ class Agent:
         if ticked or acted:
             self._publish()
         if ticked:
-            self._reconciler.memory.save()
+            self._memory.save()
             self._saver.follow(self.progress)
             self._tell_neutron()
         return acted

@@ -22,7 +22,6 @@ from msgspec.structs import replace
 from doorstep.agent.host import connections
 from doorstep.agent.host.devices import Devices
 from doorstep.agent.host.flow_table import FlowTable
-from doorstep.agent.host.memory import Memory
 from doorstep.agent.host.proxy import Proxy
 from doorstep.agent.host.responder import Responder
 from doorstep.agent.host.tripwires import Tripwires
@@ -76,7 +75,6 @@ class Reconciler:
         self.proxy = Proxy(directory, settings.manage_services)
         self.responder = Responder(directory, settings.manage_services)
         self.tripwires = Tripwires(settings, directory)
-        self.memory = Memory(directory)
         self._local, self._user, self._rundir = local, user, settings.ovs_rundir
         self._cache = PortCache()
         self._planned: tuple[object, Plan] | None = None
@@ -122,7 +120,6 @@ class Reconciler:
         if self._slots is None or not self.gateway.namespace:
             return Outcome(troubles=tuple(self._troubles))
 
-        snapshot = replace(snapshot, remembered=self.memory.follow(snapshot.ports, switch))
         plan = self._plan(self._without_refused(snapshot), switch, services, self._slots)
         self._withdraw(self._slots.cookies_lost_in(plan.slots))
         self._slots = plan.slots
@@ -312,7 +309,6 @@ class Reconciler:
         self._refused.clear()
         self.gateway.recheck()
         self.proxy.recheck()
-        self.memory.recheck()
         self.responder.recheck()
         for table in (self._flows, *self._steering.values()):
             table.audit()

@@ -109,7 +109,7 @@ class Snapshot(Struct, frozen=True):
     api_channels: str | None = None
     # These belong to the networks of ports that are bound to this host but not plugged yet.
     awaited: frozenset[MetadataPort] = frozenset()
-    # The reconciler adds this.
+    # The loop adds this to what a source gives.
     remembered: Remembered = field(default_factory=Remembered)
 
 

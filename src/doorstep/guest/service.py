@@ -83,12 +83,14 @@ def send(
 def ask_for_token(endpoint: Endpoint) -> Dict[str, str]:
     """Return the header that carries a session token, or none: an older host issues none, and needs none."""
     lifetime = {TOKEN_HEADER + "-ttl-seconds": str(TOKEN_SECONDS)}
-    try:
-        with connect(endpoint) as connection, send(connection, endpoint, "PUT", TOKEN_PATH, lifetime) as response:
-            token = response.read(1024).decode("latin-1") if response.status == 200 else ""
-    except (OSError, http.client.HTTPException):
-        return {}
-    return {TOKEN_HEADER: token} if re.fullmatch(r"[!-~]+", token) else {}
+    with connect(endpoint) as connection:
+        try:
+            with send(connection, endpoint, "PUT", TOKEN_PATH, lifetime) as response:
+                token = response.read(4096).decode("latin-1")
+        except (OSError, http.client.HTTPException):
+            # In a container, a hop limit stops the answer.
+            return {}
+    return {TOKEN_HEADER: token} if response.status == 200 and re.fullmatch(r"[!-~]+", token) else {}
 
 
 class Service:
@@ -108,13 +110,14 @@ class Service:
         reasons = []
         for endpoint in sorted(endpoints, key=lambda endpoint: str(endpoint) != self._last_good):
             try:
+                token = self._token(endpoint)
                 with connect(endpoint) as connection:
                     # A subport is told of no trunks, which would read as "remove them all".
                     is_tagged = not endpoint.interface and connection.getsockname()[0] in on_vlans
                     if is_tagged and path.startswith(TRUNKS_PATH):
                         raise Unavailable("its route leads through a VLAN")
                     connection.settimeout(held_seconds + ANSWER_SECONDS)
-                    answer = self._exchange(connection, endpoint, path)
+                    answer = self._exchange(connection, endpoint, path, token)
             except (OSError, http.client.HTTPException, Unavailable) as error:
                 reasons.append(f"{endpoint}: {printable(getattr(error, 'strerror', None) or error)[:200]}")
             else:
@@ -128,8 +131,10 @@ class Service:
             known = self._tokens[str(endpoint)] = ask_for_token(endpoint), time.monotonic() + TOKEN_SECONDS / 2
         return known[0]
 
-    def _exchange(self, connection: socket.socket, endpoint: Endpoint, path: str) -> Tuple[object, str]:
-        with send(connection, endpoint, "GET", path, self._token(endpoint)) as response:
+    def _exchange(
+        self, connection: socket.socket, endpoint: Endpoint, path: str, token: Dict[str, str]
+    ) -> Tuple[object, str]:
+        with send(connection, endpoint, "GET", path, token) as response:
             if response.status == 401:
                 del self._tokens[str(endpoint)]
             if response.status != 200:

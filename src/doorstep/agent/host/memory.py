@@ -31,7 +31,7 @@ class _Saved(Struct, frozen=True):
 class Memory:
     def __init__(self, directory: StateDirectory) -> None:
         self._directory, self._host_boot = directory, _HOST_BOOT.read_text().strip()
-        saved = self._read()
+        self._file, saved = directory.path / paths.GUARDS_MEMORY, self._read()
         self._secret = saved.token_secret if saved else secrets.token_hex(32)
         self._boots = saved.boots if saved and saved.host_boot == self._host_boot else {}
         self._times = {port_id: each.at for port_id, each in self._boots.items()}
@@ -51,12 +51,9 @@ class Memory:
             self._is_saved = False
         return Remembered(self._times, self._secret)
 
-    def recheck(self) -> None:
-        self._is_saved &= (self._directory.path / paths.GUARDS_MEMORY).exists()
-
     def save(self) -> None:
         """This is apart from `follow`, so that no guest waits for the disk. After a failure, the next call writes."""
-        if self._is_saved or self._switch is None:
+        if self._switch is None or (self._is_saved and self._file.exists()):
             return
         self._boots = still_plugged(self._boots, self._switch)
         self._times = {port_id: each.at for port_id, each in self._boots.items()}
