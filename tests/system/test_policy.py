@@ -68,7 +68,6 @@ def wait_out_window(port):
     wait_until(lambda: outcome(port.guest, USER_DATA)[0] != 200, "the boot window to close", 60, interval=0.1)
 
 
-@pytest.mark.core
 def test_a_container_keeps_meta_data_and_loses_secrets(site):
     site.nova.script = lambda received: (200, {}, b"body of " + received.path.encode())
     port = boot(site, policy={"hop_limit": 1})
