@@ -24,7 +24,7 @@ class Cloud:
     def __init__(self, lab):
         self.lab = lab
         ovn = OvnCentral(lab)
-        self.neutron = Neutron(lab, ovn, wait=False)
+        self.neutron = Neutron(lab, ovn, channels=True, wait=False)
         self.nova = Nova(lab, wait=False)
         self.metadata_dir = lab.folder("instances")
         self.agents = {
