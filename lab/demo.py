@@ -87,8 +87,8 @@ def demo(lab, offer_shell):
     wait_until(lambda: doorstep.port(red.id)["metadata_policy"].get("port"), "the policy")
     pod = SimpleNamespace(guest=add_pod(red.guest, masquerade=True))
     show("container", pod, f"curl -s {URL}/latest/meta-data/hostname")
-    for name, asker in (("container", pod), ("red", red)):
-        show(name, asker, f"curl -s -m 1 {URL}/latest/user-data || echo no answer")
+    show("container", pod, f"curl -s -m 1 {URL}/latest/user-data || echo no answer")
+    show("red", red, f"curl -s {URL}/latest/user-data")
 
     heading("On the hypervisor")
     print(f"host$ doorstep status\n{doorstep.command('status').stdout.rstrip()}", flush=True)

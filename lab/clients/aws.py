@@ -21,7 +21,7 @@ def botocore_get(guest, path):
 
 
 def facter(guest):
-    library = _UNPACKED / "facter/usr/lib/ruby/vendor_ruby"
+    library = min((_UNPACKED / "facter").rglob("facter.rb"), key=lambda each: len(each.parts)).parent
     command = "ruby", "-I", library, "-rfacter", "-rjson", "-e", _FACTER
     return json.loads(guest.run(*command, env={"EC2_SESSION_TIMEOUT": "60"}).stdout)
 

@@ -12,6 +12,7 @@ _TESTS = (
     "tests/openstack/test_ml2_ovs.py::test_a_port_whose_tap_comes_later_does_not_stall_the_agent",
     "tests/openstack/test_channels.py::test_a_new_backend_and_a_withdrawn_offer_reach_the_guest",
     "tests/openstack/test_client.py",
+    "tests/openstack/test_policy.py::test_a_northbound_row_is_born_with_its_policy",
 )
 
 

@@ -59,7 +59,8 @@ def spelling(path, chance):
     def escaped(letter):
         return chance.choice(("%{:02x}", "%{:02X}")).format(ord(letter)) if chance.random() < share else letter
 
-    start = chance.choice(("", "", "", "/..", "/doorstep/..", "/doorstep/v1/../..", "http://169.254.169.254"))
+    start = chance.choice(("", "", "", "http://169.254.169.254"))
+    start += chance.choice(("", "", "", "", "/..", "/doorstep/..", f"/%{'25' * 1900}/.."))
     steps = "".join(chance.choice(detours) + "".join(map(escaped, step)) for step in path.split("/")[1:])
     return start + steps + chance.choice(("", "", "/", "//", "/.", "/x/..", "%2f", "?", "?user_data", "?/../x", "#x"))
 

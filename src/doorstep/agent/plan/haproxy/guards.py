@@ -64,10 +64,11 @@ def naming(names: Iterable[str]) -> str:
     """Return a pattern for every request target that has one of these names before its query.
 
     No slash or dot that Nova removes can make a name that is not there, so only escapes matter. A proxy in
-    front of Nova may undo one layer of them, and Nova another.
+    front of Nova may undo one layer of them, and Nova another. No group repeats without a bound, since a
+    match that runs out of stack counts as none.
     """
-    spelled = ("".join(f"(?:{re.escape(each)}|%(?:25)*{ord(each):x})" for each in name) for name in names)
-    return f"^[^?]*?(?:{'|'.join(spelled)})"
+    spelled = ("".join(f"(?:{re.escape(each)}|%(?:25){{0,2}}{ord(each):x})" for each in name) for name in names)
+    return f"^(?:[^/]+//[^/]*)?[^?]*?(?:{'|'.join(spelled)})"
 
 
 def _examine_sender() -> Iterator[str]:
