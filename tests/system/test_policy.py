@@ -141,13 +141,14 @@ def test_proxied_requests_and_foreign_names_are_refused(site):
     own = "169.254.169.254", "169.254.169.254:80", "[fe80::a9fe:a9fe]", "[FE80:0::A9FE:A9FE%25ens3.7]:80", ""
     assert {outcome(guest, headers={"Host": each}) for each in own} == {SERVED}
     assert outcome(guest, family=6) == SERVED
-    foreign = "example.org", "169.254.169.254.example.org", "169.254.169.254, a", "2852039166", "metadata.internal"
+    foreign = "example.org", "169.254.169.254.example.org", "2852039166", "metadata.internal"
     assert {outcome(guest, headers={"Host": each}) for each in foreign} == {refused}
     assert raw_outcome(guest, f"GET {META_DATA} HTTP/1.0") == 200
     assert raw_outcome(guest, f"GET http://169.254.169.254{META_DATA} HTTP/1.0") == 200
     assert raw_outcome(guest, f"GET http://example.org{META_DATA} HTTP/1.0") == 403
-    for pair in (("example.org", own[0]), (own[0], "example.org")):
-        assert raw_outcome(guest, f"GET {META_DATA} HTTP/1.1\r\nHost: {pair[0]}\r\nHost: {pair[1]}") in (400, 403)
+    # HAProxy itself refuses some of these, depending on its version.
+    for hosts in (f"example.org\r\nHost: {own[0]}", f"{own[0]}\r\nHost: example.org", f"example.org, {own[0]}"):
+        assert raw_outcome(guest, f"GET {META_DATA} HTTP/1.1\r\nHost: {hosts}") in (400, 403)
 
     reloads = site.haproxy_reloads()
     site.doorstep.configure({"metadata_policy": {"aliases": "Metadata.Internal. , other"}})

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from doorstep.agent.plan.haproxy import tokens
-from doorstep.agent.plan.haproxy.syntax import count, field
+from doorstep.agent.plan.haproxy.syntax import count, field, section
 from doorstep.common.contracts import paths
 from doorstep.common.contracts.guards import REHEARSED, Guard, Setting, alias_key
 from doorstep.common.contracts.identity import Field
@@ -17,6 +17,8 @@ from doorstep.common.model.policy import USUAL_HOP_LIMIT
 USER_DATA_NAMES = ("user_data", "user-data")
 # Nova keeps injected files under `content`.
 SECRET_NAMES = (*USER_DATA_NAMES, "password", "vendor_data", "content")
+# This must be the first choice of a backend, since its requests have not been given an identity.
+TO_ANSWERS = "use_backend guards if refused || asks_token"
 LOG_FIELDS = "refused=%[var(txn.refused)] would_stop=%[var(txn.would),bytes(1)]"
 
 _ADDRESSES = r"169\.254\.169\.254(?::\d*)?|\[?fe80:[0:]*:a9fe:a9fe(?:%[\w.%-]*)?(?:\](?::\d*)?)?"
@@ -42,7 +44,7 @@ def variables() -> list[str]:
 
 def rules(has_log: bool) -> Iterator[str]:
     """These need txn.guest and the ACL own_path, and must come before the guest's headers are dropped."""
-    yield f"http-request set-var(req.on) {field(Field.GUARDS, 'txn')}"
+    yield f"http-request set-var(req.on,ifnotempty) {field(Field.GUARDS, 'txn')}"
     yield f"http-request set-var(req.window_end) {field(Field.WINDOW_END, 'txn')}"
     yield "acl booted date,sub(req.window_end) ge 0"
     yield from _examine_sender()
@@ -50,14 +52,28 @@ def rules(has_log: bool) -> Iterator[str]:
     yield f"acl user_data url -m reg -i '{naming(USER_DATA_NAMES)}'"
     yield f"http-request set-var(req.secret) bool(1) if asks_token || {{ url -m reg -i '{naming(SECRET_NAMES)}' }}"
     yield "acl secret var(req.secret) -m found"
-    yield from _refuse()
+    yield from _judge()
+    yield "acl refused var(txn.refused) -m found"
+    yield "http-request allow if refused"
     for setting in REHEARSED:
         would = f"if {_STOPS[setting]} !{_is_on(setting)}"
         yield f"http-request {count(setting.counter)} {would}"
         if has_log:
             yield f"http-request set-var-fmt(txn.would) %[var(txn.would)],{setting} {would}"
     yield from _limit_hops()
-    yield from tokens.issue()
+    yield "http-request allow if asks_token"
+
+
+def answers_section() -> str:
+    """`allow` takes a request past the frontend's other rules to these, which so cost ordinary requests nothing."""
+    lines = []
+    for guard in Guard:
+        is_it = f"if {{ var(txn.refused) -m str {guard} }}"
+        status = 401 if guard == Guard.TOKENS else 403
+        body = f"Refused by the metadata policy ({guard}): {_REASONS[guard]}.\\n"
+        lines.append(f"http-request {count(guard.counter)} {is_it}")
+        lines.append(f'http-request return status {status} content-type text/plain string "{body}" {is_it}')
+    return section("backend guards", [*lines, *tokens.issue()])
 
 
 def naming(names: Iterable[str]) -> str:
@@ -89,7 +105,7 @@ def _is_on(setting: str) -> str:
     return f"{{ var(req.on) -m sub {setting} }}"
 
 
-def _refuse() -> Iterator[str]:
+def _judge() -> Iterator[str]:
     stopped, off = {each: f"{_is_on(each)} {_STOPS[each]}" for each in _STOPS}, _is_on(Setting.DISABLED)
     conditions = {
         # Doorstep's own paths stay open, and so must the way to a token where they need one.
@@ -101,12 +117,6 @@ def _refuse() -> Iterator[str]:
     }
     for guard in reversed(Guard):
         yield f"http-request set-var(txn.refused) str({guard}) if {' || '.join(conditions[guard])}"
-    for guard in Guard:
-        is_it = f"if {{ var(txn.refused) -m str {guard} }}"
-        status = 401 if guard == Guard.TOKENS else 403
-        body = f"Refused by the metadata policy ({guard}): {_REASONS[guard]}.\\n"
-        yield f"http-request {count(guard.counter)} {is_it}"
-        yield f'http-request return status {status} content-type text/plain string "{body}" {is_it}'
 
 
 def _limit_hops() -> Iterator[str]:

@@ -29,6 +29,7 @@ def metadata_sections(services: Services, environment: Environment) -> list[str]
         _frontend(settings, environment),
         section("backend responder", [timeout, PATIENT, *to_responder]),
         section("backend waiting", [f"timeout server {MAX_WAIT_SECONDS + 20}s", PATIENT, *to_responder]),
+        guards.answers_section(),
         nova.pause_section(environment),
     ]
     if not settings.metadata_dir:
@@ -79,6 +80,7 @@ def _frontend(settings: Settings, environment: Environment) -> str:
         f"http-response return status 503 {_UNAVAILABLE} if {{ status {' '.join(map(str, AWAY))} }}",
         *(f"http-error status {status} {_UNAVAILABLE}" for status in (502, 503, 504)),
         "http-after-response set-status 503 if { status 502 504 }",
+        guards.TO_ANSWERS,
         "use_backend waiting if own_path { url_param(wait_for_change) -m found }",
         "use_backend responder if own_path",
     ]
