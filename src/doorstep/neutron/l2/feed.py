@@ -4,7 +4,6 @@ The server may have no plugin, which looks the same as a server that is down: no
 way `latest` stays as it was, and the fetch is repeated ever more rarely.
 """
 
-import functools
 import logging
 import random
 import threading
@@ -62,10 +61,6 @@ class _NoticeEndpoint:
             self._delayed.start()
 
 
-def _call(plugin: Any, context: Any, version: str, **arguments: object) -> Any:
-    return plugin.prepare(version=version, timeout=_FETCH_TIMEOUT).call(context, "fetch", **arguments)
-
-
 class ChannelFeed:
     def __init__(self, changed: Callable[[], None], reconnected: Callable[[], None]) -> None:
         self.latest: FetchedChannels | None = None
@@ -73,7 +68,7 @@ class ChannelFeed:
         self._reconnected = reconnected
         self._network_ids: frozenset[str] = frozenset()
         self._port_ids: frozenset[str] = frozenset()
-        self._has_plugin = False
+        self._has_plugin = self._has_policies = False
         self._fetches: WorkQueue[None] = WorkQueue(
             "fetch channels from Neutron's doorstep service plugin (harmless if it has none)",
             lambda _: self._fetch(),
@@ -106,21 +101,26 @@ class ChannelFeed:
 
     def _fetch(self) -> None:
         port_ids, network_ids = self._port_ids, self._network_ids
-        target = oslo_messaging.Target(topic=bus.FETCH_TOPIC, version=bus.VERSION)
-        plugin = rpc.get_client(target)
-        context = neutron_context.get_admin_context_without_session()
-        fetch = functools.partial(_call, plugin, context, network_ids=sorted(network_ids))
-        try:
-            answer = fetch(bus.POLICIES_VERSION, port_ids=sorted(port_ids))
-        except (oslo_messaging.UnsupportedVersion, oslo_messaging.RemoteError) as error:
-            if getattr(error, "exc_type", "UnsupportedVersion") != "UnsupportedVersion":
-                raise
-            answer = fetch(bus.VERSION)
+        answer = self._call(sorted(network_ids), sorted(port_ids))
         opened = {network_id: tuple(answer["open"].get(network_id, ())) for network_id in network_ids}
         self.latest = FetchedChannels(answer["channels"], opened, Policies(port_ids, answer.get("policies")))
         if network_ids != self._network_ids or not self._port_ids <= port_ids:
             self._ask()
         self._changed()
+
+    def _call(self, network_ids: list[str], port_ids: list[str]) -> Any:
+        """An old plugin logs an error for the newer call, so that is made only after an answer that had policies."""
+        plugin = rpc.get_client(oslo_messaging.Target(topic=bus.FETCH_TOPIC, version=bus.VERSION))
+        context = neutron_context.get_admin_context_without_session()
+        had_policies, self._has_policies = self._has_policies, False
+        if not had_policies:
+            answer = plugin.prepare(timeout=_FETCH_TIMEOUT).call(context, "fetch", network_ids=network_ids)
+            if "policies" not in answer:
+                return answer
+        newer = plugin.prepare(version=bus.POLICIES_VERSION, timeout=_FETCH_TIMEOUT)
+        answer = newer.call(context, "fetch", network_ids=network_ids, port_ids=port_ids)
+        self._has_policies = True
+        return answer
 
     def _watch_connection(self, server: Any) -> None:
         """Fetch after each reconnection, since notices are lost with a broker's queues. Watching sends no message."""
