@@ -76,7 +76,7 @@ def demo(lab, offer_shell):
     blue.policy = {**EVERY_GUARD, "boot_seconds": 1}
     cloud.save(blue)
     wait_until(lambda: blue.guest.request("/").status == 401, "the policy")
-    show("blue", blue, f"curl -s {URL}/latest/meta-data/hostname")
+    show("blue", blue, f"curl -s {URL}/openstack/latest/meta_data.json")
     token = f"TOKEN=$(curl -s -X PUT -H '{TTL}: 60' {URL}{TOKEN_PATH})"
     for path in ("meta-data/hostname", "user-data"):
         show("blue", blue, f'{token}; \\\n      curl -s -H "{TOKEN}: $TOKEN" {URL}/latest/{path}')

@@ -32,6 +32,11 @@ def check(tmp_path, capsys):
     return run
 
 
+def test_a_policy_under_a_misspelled_section_is_an_error(check):
+    status, _, err = check("[metadata-policy]\nenabled = false\n")
+    assert (status, "it belongs in [metadata_policy]" in err) == (1, True)
+
+
 def test_a_stock_file_is_valid_and_its_idle_options_are_listed(check):
     status, out, err = check(STOCK, CHANNEL)
     assert (status, err) == (0, "")

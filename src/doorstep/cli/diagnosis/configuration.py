@@ -46,7 +46,7 @@ NO_EFFECT = {
 _HOMES = {option.name: section for section, options in OPTIONS.items() for option in options}
 _ALSO_READ = {(old.group, old.name) for each in OPTIONS["DEFAULT"] for old in each.deprecated_opts}
 # Neutron's files use these names in other sections, for other things.
-_COMMON_WORDS = ("driver", "user", "debug", "max_connections")
+_COMMON_WORDS = ("driver", "user", "debug", "max_connections", "enabled", "aliases", "tokens", "user_data")
 _TYPO_LIKENESS = 0.88
 
 
@@ -101,7 +101,7 @@ def _check_mentions(mentions: Sequence[Mention], findings: Findings) -> None:
             continue
         if mention.key in NO_EFFECT:
             findings.notes.append(f"{mention} has no effect: {NO_EFFECT[mention.key]}")
-        elif home and (mention.key not in _COMMON_WORDS or _is_like(mention.section, ["doorstep"])):
+        elif home and (mention.key not in _COMMON_WORDS or _is_like(mention.section, ["doorstep", "metadata_policy"])):
             if (home, mention.key) in places:
                 findings.notes.append(f"{mention} has no effect: the one in [{home}] is read")
             else:
