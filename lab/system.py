@@ -112,12 +112,15 @@ class Daemon:
                 start_new_session=True,
             )
 
+    def require_running(self, what):
+        if not self.running:
+            raise RuntimeError(f"{self.command[0]} exited before {what}:\n{self.output()[-4000:]}")
+
     def wait_until(self, condition, what, timeout=60.0):
         """As wait_until, but fails at once, with the log, if the daemon dies."""
 
         def alive_and_true():
-            if not self.running:
-                raise RuntimeError(f"{self.command[0]} exited before {what}:\n{self.output()[-4000:]}")
+            self.require_running(what)
             return condition()
 
         return wait_until(alive_and_true, what, timeout)

@@ -1,4 +1,4 @@
-"""Install Nova, Neutron and cloudbase-init, each on its own: `python -m lab.openstack.install [nova]`.
+"""Install OpenStack's programs in environments of their own: `python -m lab.openstack.install [NAME...]`.
 
 This needs the package index, so it runs outside the seal. It does nothing when all is in place.
 """
@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from lab.openstack.venvs import CACHE, CHECKOUT, CLOUDBASE_INIT, NEUTRON, NOVA
+from lab.openstack.venvs import CACHE, CHECKOUT, CLOUDBASE_INIT, COMPUTE, KEYSTONE, NEUTRON, NOVA, TEMPEST
 
 UV = Path(sys.executable).with_name("uv")
 
@@ -39,8 +39,9 @@ def _install_checkout():
 
 
 def main(names):
-    """Install the environments with these names, or all."""
+    """Install the environments with these names, or those that the tests need."""
     venvs = [venv for venv in (NOVA, NEUTRON, CLOUDBASE_INIT) if venv.name in names or not names]
+    venvs += [venv for venv in (KEYSTONE, COMPUTE, TEMPEST) if venv.name in names]
     CACHE.mkdir(parents=True, exist_ok=True)
     with open(CACHE / "install.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

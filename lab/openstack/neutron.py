@@ -11,10 +11,13 @@ from lab.system import run, wait_until
 
 
 class Neutron:
-    """`channels` loads Doorstep's service plugin. With `wait=False`, call `wait` before use."""
+    """`channels` loads Doorstep's service plugin. With `wait=False`, call `wait` before use.
 
-    def __init__(self, lab, ovn=None, channels=False, sections=None, wait=True):
-        self.lab, self.ovn = lab, ovn
+    With a `keystone`, its tokens are the only ones that count, and `sections` must say how to check them.
+    """
+
+    def __init__(self, lab, ovn=None, channels=False, sections=None, wait=True, keystone=None):
+        self.lab, self.ovn, self.keystone = lab, ovn, keystone
         self.address, self.port = lab.address, lab.free_port()
         self.url = f"http://{self.address}:{self.port}"
         self.directory = lab.folder(lab.unique("neutron"))
@@ -26,6 +29,9 @@ class Neutron:
             "ASGI_WORKERS": "1",
         }
         self.admin = self.client("admin", ("admin", "member", "reader"))
+        if keystone:
+            self.admin.token = keystone.admin_token
+            self.env["GUNICORN_CMD_ARGS"] = "--keep-alive=0"
         self.rabbit = None if ovn else RabbitMq(lab)
         self.database = MariaDb(lab, NEUTRON.cached("database", self._migrate))
         self._configure(channels, sections or {})
@@ -92,7 +98,8 @@ class Neutron:
     def _configure(self, channels, extra):
         paste = self.directory / "api-paste.ini"
         shutil.copy(NEUTRON.path / "etc/neutron/api-paste.ini", paste)
-        paste.write_text(paste.read_text().replace("keystonemiddleware.auth_token:", "lab_tokens:"))
+        if not self.keystone:
+            paste.write_text(paste.read_text().replace("keystonemiddleware.auth_token:", "lab_tokens:"))
         plugins = ["ovn-router" if self.ovn else "router", "trunk", *(["doorstep"] if channels else [])]
         overlay = "geneve" if self.ovn else "vxlan"
         sections = {

@@ -1,4 +1,4 @@
-"""What Neutron needs beside it: MariaDB and RabbitMQ."""
+"""What Neutron and Nova need beside them: MariaDB and RabbitMQ."""
 
 import shutil
 import signal
@@ -25,8 +25,12 @@ class MariaDb:
             f"--pid-file={self.directory}/pid",
         )
         self.server.wait_until(self._socket.exists, "MariaDB to listen")
-        self._client("--execute=CREATE DATABASE IF NOT EXISTS neutron CHARACTER SET utf8")
-        self.url = f"mysql+pymysql://root@/neutron?unix_socket={self._socket}"
+        self.url = self.database("neutron")
+
+    def database(self, name):
+        """The URL of another database, which is made if it is new."""
+        self._client(f"--execute=CREATE DATABASE IF NOT EXISTS {name} CHARACTER SET utf8")
+        return f"mysql+pymysql://root@/{name}?unix_socket={self._socket}"
 
     def sql(self, statement):
         """The rows of the answer, each a list of strings."""

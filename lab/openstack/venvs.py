@@ -50,5 +50,9 @@ class Venv:
 
 NOVA = Venv("nova")
 CLOUDBASE_INIT = Venv("cloudbase-init")
+KEYSTONE = Venv("keystone")
+# Nova with what it needs to run servers: Placement, Glance and a driver for MariaDB.
+COMPUTE = Venv("compute")
+TEMPEST = Venv("tempest")
 # The matrix sets this to "neutron26".
 NEUTRON = Venv(os.environ.get("DOORSTEP_LAB_NEUTRON", "neutron"))

@@ -26,7 +26,7 @@ _STAMP = CACHE / "contents.json"
 _INIT = Path(__file__).with_name("init.sh")
 _GUEST_PACKAGES = ["cloud-init", "netplan.io", "network-manager", "systemd", "udev", "dbus", "busybox-static"]
 _BOOT_MODULES = ["virtio_pci", "virtio_console", "virtio_net", "virtio_rng", "9pnet_virtio", "9p", "overlay"]
-_DECOMPRESSORS = {".ko": ["cat"], ".xz": ["xz", "-dc"], ".zst": ["zstd", "-dc"], ".gz": ["gzip", "-dc"]}
+DECOMPRESSORS = {".ko": ["cat"], ".xz": ["xz", "-dc"], ".zst": ["zstd", "-dc"], ".gz": ["gzip", "-dc"]}
 
 
 def require():
@@ -93,7 +93,7 @@ def _build_initramfs(version, folder):
     (folder / "init").chmod(0o755)
     needed = _output("modprobe", "-d", TREE, "-S", version, "--show-depends", "-a", *_BOOT_MODULES).decode()
     for number, file in enumerate(dict.fromkeys(re.findall(r"^insmod (\S+)", needed, re.MULTILINE))):
-        module = _output(*_DECOMPRESSORS[Path(file).suffix], file)
+        module = _output(*DECOMPRESSORS[Path(file).suffix], file)
         (folder / "modules" / f"{number:02}.ko").write_bytes(module)
     names = "\n".join(str(path.relative_to(folder)) for path in sorted(folder.rglob("*")))
     INITRAMFS.write_bytes(_output("cpio", "-o", "-H", "newc", input=names.encode(), cwd=folder))
