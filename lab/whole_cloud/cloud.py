@@ -39,7 +39,11 @@ class WholeCloud:
             hypervisor.start_nova(self.control.nova_sections())
             self._connect(hypervisor.host, cable.join(hypervisor.host))
         self.control.wait()
-        self.doorsteps = {host.name: Doorstep(host, self.control.metadata, self.ovn) for host in hosts}
+        self.access_logs = {host.name: lab.directory / f"{host.name}-access.log" for host in hosts}
+        self.doorsteps = {
+            host.name: Doorstep(host, self.control.metadata, self.ovn, access_log=self.access_logs[host.name])
+            for host in hosts
+        }
 
         self.public = cable.publish(self.neutron.admin, **{"router:external" if self.ovn else "shared": True})
         self.image_id = self._add_image()

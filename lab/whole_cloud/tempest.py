@@ -10,10 +10,9 @@ from lab.system import run
 class Tempest:
     def __init__(self, cloud):
         self.directory = cloud.lab.folder(cloud.lab.unique("tempest"))
-        self.log = self.directory / "tempest.log"
         admin = cloud.keystone.admin
         sections = {
-            "DEFAULT": {"log_file": self.log, "debug": True},
+            "DEFAULT": {"log_file": self.directory / "tempest.log"},
             "oslo_concurrency": {"lock_path": self.directory},
             "auth": {
                 "admin_username": admin.username,
@@ -35,8 +34,7 @@ class Tempest:
         write_ini(self.directory / "tempest.conf", sections)
 
     def run(self, test):
-        """Run one test, by its full name, and return unittest's report. `log` then holds only that test's."""
-        self.log.unlink(missing_ok=True)
+        """Run one test, by its full name, and return unittest's report."""
         env = TEMPEST.env | {"TEMPEST_CONFIG_DIR": str(self.directory), "TEMPEST_CONFIG": "tempest.conf"}
         command = TEMPEST.program("python"), "-m", "unittest", test
         return run(*command, env=env, cwd=self.directory, check=False, timeout=3 * PATIENCE).stderr

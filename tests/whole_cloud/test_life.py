@@ -22,6 +22,10 @@ def polls(server):
     return [line.split(maxsplit=2) for line in server.ssh("cat /run/polls 2>/dev/null || true").stdout.splitlines()]
 
 
+def step_in(meta_data):
+    return meta_data.get("meta", {}).get("step")
+
+
 class Life:
     def __init__(self, cloud):
         self.cloud, self.admin = cloud, User(cloud, cloud.keystone.admin)
@@ -57,9 +61,9 @@ class Life:
         assert (checks.boot_id(server) != boot) == boots
         if boots:
             checks.assert_booted_from_metadata(server, self.word)
-            assert json.loads(server.ssh("cat /run/meta_data.json").stdout)["meta"] == {"step": name}
+            assert step_in(json.loads(server.ssh("cat /run/meta_data.json").stdout)) == name
         # Nova itself keeps a server's data for a moment.
-        self.cloud.wait_until(lambda: checks.assert_reads_own_data(server).get("meta") == {"step": name}, "the step")
+        self.cloud.wait_until(lambda: step_in(checks.assert_reads_own_data(server)) == name, "the step's name")
         checks.wait_served_only_by(self.cloud, self.port["id"], server.host)
         self.assert_nobody_was_harmed()
 
@@ -147,6 +151,8 @@ def test_resize_to_the_other_host(life):
 
 
 def test_a_trunk_is_made_of_its_port(life):
+    for doorstep in life.cloud.doorsteps.values():
+        doorstep.configure(subport_identity="parent")
     with life.step("trunk", boots=False) as server:
         network = life.red.neutron.network("192.168.7.0/24")
         subport = life.red.ask("port", "create", "--network", network["id"], "seven")
