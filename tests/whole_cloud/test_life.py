@@ -162,6 +162,8 @@ def test_a_trunk_is_made_of_its_port(life):
         life.cloud.wait_until(lambda: subport["id"] in server.fetch("/doorstep/v1/trunks"), "the subport")
         server.ssh(f"ip link add link eth0 name vlan7 address {subport['mac_address']} type vlan id 7 && /dhcp vlan7")
         assert_trunk_works(life)
+        # Debian 12's QEMU empties the NIC's VLAN filter in a live migration. A promiscuous NIC does not use it.
+        server.ssh("ip link set eth0 promisc on")
 
 
 def assert_trunk_works(life):
