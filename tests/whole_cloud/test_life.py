@@ -234,5 +234,6 @@ def test_a_new_server_on_the_same_port_gets_its_own_data(life):
 
 
 def summary(server):
-    seconds = [float(poll[1]) for poll in polls(server) if poll[0] == "own"]
-    return f"{server.name}: {len(seconds)} of {len(polls(server))} polls answered, the slowest in {max(seconds):.1f} s"
+    made = polls(server)
+    seconds = [float(poll[1]) for poll in made if poll[0] == "own"]
+    return f"{server.name}: {len(seconds)} of {len(made)} polls answered, the slowest in {max(seconds):.1f} s"
