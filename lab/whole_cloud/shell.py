@@ -16,7 +16,7 @@ _TIPS = """\
   openstack server list                          as a member of the project demo
   ssh {address} curl -s {url}/openstack/latest/meta_data.json
   doorstep {host} status                          on a hypervisor: {hosts}
-  admin server migrate --live --wait {id}
+  admin server migrate --live-migration --block-migration --wait {id}
   admin network doorstep host list               `admin` is `openstack` as the cloud's admin
   openstack server create --image tiny --flavor small --network private --key-name demo two
 The services' logs are in {logs}. Leave with: exit"""
