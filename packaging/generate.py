@@ -12,9 +12,10 @@ INTRODUCTION = """\
 
 <!-- Generated from src/doorstep/common/config/options.py by `./run generate`. -->
 
-Doorstep reads `/etc/doorstep/doorstep.conf`, or else the files of `--config-file` and then the `*.conf` files
-of `--config-dir`. Later files win. A stock `metadata_agent.ini` or `neutron_ovn_metadata_agent.ini` works
-unchanged. `doorstep sample-config` prints a file with every option, and `doorstep check` validates yours.
+Doorstep reads `/etc/doorstep/doorstep.conf` and then the `*.conf` files in `/etc/doorstep/doorstep.conf.d`, which may
+be links. With `--config-file` or `--config-dir` it reads those instead, folders last. Later files win.
+A stock `metadata_agent.ini` or `neutron_ovn_metadata_agent.ini` works unchanged.
+`doorstep sample-config` prints a file with every option, and `doorstep check` validates yours.
 
 The agent applies an edit in about a second, and keeps the last good options if the edit is wrong. These need a
 restart of the agent, which fails no request: `state_path`, `debug`, `driver`, `ovs_rundir`, `manage_services`,
@@ -23,6 +24,9 @@ restart of the agent, which fails no request: `state_path`, `debug`, `driver`, `
 
 A file that goes missing or is emptied changes nothing, since an editor may be replacing it. To drop a file for
 good, remove it and then run `systemctl reload doorstep-agent`, which sends SIGHUP.
+
+A variable such as `OS_DEFAULT__METADATA_PROXY_SHARED_SECRET` overrides the files, as it does for Neutron. Every
+command then needs it, `doorstep status` too. `config_source` is not followed, and `doorstep check` says so.
 
 In a value, write `$$` for a dollar sign. A file may have 1 MiB and 5,000 options, a line 16,384 characters, and
 its values together 16 references such as `$state_path`.

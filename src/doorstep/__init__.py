@@ -4,4 +4,11 @@ The supported interfaces are the commands, options, routes and file formats in t
 The modules of this package are internal.
 """
 
-__version__ = "0.1.0"
+__version__: str
+try:
+    # The build writes this module.
+    from doorstep._version import VERSION
+
+    __version__ = VERSION
+except ModuleNotFoundError:
+    __version__ = "0+unbuilt"

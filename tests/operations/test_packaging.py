@@ -5,6 +5,7 @@ import runpy
 import shutil
 import sys
 import sysconfig
+from importlib.metadata import Distribution, distribution
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from doorstep.common.system import netns
 from doorstep.guest.join import single_file
 from lab import agent
 from lab.deployment import Deployment
+from lab.openstack.venvs import NEUTRON
 from lab.system import run, wait_until
 from lab.traffic import Poller
 
@@ -103,7 +105,7 @@ def test_an_installed_copy_serves_without_the_checkout(lab, monkeypatch, origin)
     source, venv = lab.folder("source"), lab.directory / "venv"
     for name in ("src", "packaging"):
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", *(path.name for path in ROOT.glob("LICEN[CS]E*"))):
+    for name in ("pyproject.toml", "README.md", ".gitignore", *(path.name for path in ROOT.glob("LICEN[CS]E*"))):
         shutil.copy(ROOT / name, source)
     run(sys.executable, "-m", "venv", "--without-pip", venv)
     # There is no network, so the dependencies are borrowed. Their own .pth files, and so the checkout, are not.
@@ -123,10 +125,29 @@ def test_an_installed_copy_serves_without_the_checkout(lab, monkeypatch, origin)
     monkeypatch.chdir(lab.directory)
     monkeypatch.setattr(agent, "COMMAND", venv / "bin/doorstep")
     assert run(venv / "bin/python", "-c", "import doorstep; print(doorstep.__file__)").stdout.startswith(str(venv))
-    assert run(agent.COMMAND, "--version").stdout == f"doorstep {__version__}\n"
+    # The wheel is built with no history, so it keeps the checkout's version.
+    version = re.escape(__version__) if origin == "wheel" else r"0\.\d+\.1\+g[0-9a-f]{7}"
+    assert re.fullmatch(f"doorstep {version}\n", run(agent.COMMAND, "--version").stdout)
     assert (venv / "share/doorstep/systemd/doorstep-agent.service").exists()
     site = Deployment(lab, "ovs")
     port = site.boot()
     assert port.guest.request("/doorstep/v1/guest").body == single_file().encode()
     for words in (["check"], ["status"], ["trace", port.id], ["cleanup"]):
         site.doorstep.command(*words, check=True)
+
+
+def test_neutrons_wheel_has_the_entry_points_and_none_of_the_agents_libraries(tmp_path):
+    offline = "--offline", "--no-cache", "--no-build-isolation", "--python", sys.executable
+    run(UV, "pip", "install", "--no-deps", *offline, "--target", tmp_path, ROOT / "packaging/neutron")
+    [found] = Distribution.discover(path=[str(tmp_path)])
+    assert found.requires == [each for each in distribution("doorstep").requires if each.startswith("msgspec")]
+    points = {each for each in distribution("doorstep").entry_points if each.group != "console_scripts"}
+    assert set(found.entry_points) == points
+
+    script = (
+        "import sys, doorstep.neutron.server.plugin, doorstep.neutron.l2.extension, doorstep.osc.commands;"
+        "print(doorstep.__file__, doorstep.__version__, {'aiohttp', 'uvloop'} & set(sys.modules))"
+    )
+    loaded = run(NEUTRON.program("python"), "-c", script, env=NEUTRON.env | {"PYTHONPATH": str(tmp_path)}, timeout=280)
+    assert loaded.stdout == f"{tmp_path}/doorstep/__init__.py {found.version} set()\n"
+    assert (tmp_path / "doorstep/neutron/migrations/versions/EXPAND_HEAD").exists()

@@ -52,7 +52,7 @@ def test_an_upgrade_replaces_the_responder_and_the_configuration_and_fails_no_re
     source = run(sys.executable, "-c", "import doorstep; print(*doorstep.__path__)").stdout.strip()
     shutil.copytree(source, newer / "doorstep")
     for name, old, new in [
-        ("__init__.py", '__version__ = "', '__version__ = "9'),
+        ("_version.py", 'VERSION = "', 'VERSION = "9'),
         ("agent/plan/haproxy/config.py", "4096", "4097"),
     ]:
         (newer / "doorstep" / name).write_text((newer / "doorstep" / name).read_text().replace(old, new))

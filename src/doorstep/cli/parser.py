@@ -18,7 +18,8 @@ first steps:
   doorstep trace 10.0.0.5 --config-file FILE
                                        why is this one not?
 
-Without --config-file, /etc/doorstep/doorstep.conf is read. Each command has its own --help."""
+Without --config-file, /etc/doorstep/doorstep.conf and doorstep.conf.d/*.conf
+are read. Each command has its own --help."""
 
 
 def build() -> argparse.ArgumentParser:
@@ -49,7 +50,7 @@ def _command(
         epilog="\n  ".join(["examples:", *examples]) if examples else None,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    options = command.add_argument_group("configuration (default: /etc/doorstep/doorstep.conf)")
+    options = command.add_argument_group("configuration (default: /etc/doorstep/doorstep.conf and doorstep.conf.d)")
     repeatable: dict[str, Any] = {"action": "append", "default": [], "type": Path}
     options.add_argument("--config-file", metavar="FILE", help="repeatable; later files win", **repeatable)
     options.add_argument("--config-dir", metavar="DIR", help="read its *.conf files, after the others", **repeatable)

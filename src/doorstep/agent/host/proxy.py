@@ -17,7 +17,7 @@ from doorstep.common.contracts import paths
 from doorstep.common.errors import HostError
 from doorstep.common.model.difference import difference
 from doorstep.common.system import commands
-from doorstep.common.system.daemons import HAPROXY, Daemon, without_quotations
+from doorstep.common.system.daemons import HAPROXY, Daemon, runs_replaced_code, without_quotations
 from doorstep.common.system.haproxy_master import Master, Processes, map_lines
 from doorstep.common.system.state import StateDirectory
 
@@ -63,11 +63,11 @@ class Proxy:
         return bool(self._synced)
 
     def recheck(self) -> None:
-        """Notice files that have gone, so that the next restart finds them."""
+        """Notice files that have gone, so that the next restart finds them, and an HAProxy that was updated."""
         self._silent.clear()
         self._written = {name for name in self._written if (self._directory.path / name).exists()}
         needed = paths.HAPROXY_CONFIG, *(self._loaded.files if self._loaded else ())
-        if not all((self._directory.path / name).exists() for name in needed):
+        if not all((self._directory.path / name).exists() for name in needed) or self._is_outdated():
             self._loaded = None
 
     def set_maps(self, maps: Mapping[str, Mapping[str, str]]) -> None:
@@ -154,7 +154,14 @@ class Proxy:
         if any(self._directory.read(name) != content for name, content in on_disk.items()):
             return False
         self._processes()
-        return f"description: {config.fingerprint}" in self.master.ask("@1 show info")
+        return f"description: {config.fingerprint}" in self.master.ask("@1 show info") and not self._is_outdated()
+
+    def _is_outdated(self) -> bool:
+        """A reload starts the program that is on disk now. One in another container is that container's affair."""
+        with contextlib.suppress(HostError):
+            processes = self.master.processes()
+            return self.daemon.pid() == processes.master and runs_replaced_code(processes.current)
+        return False
 
     def _write_config(self, config: ProxyConfig) -> None:
         if not self.files_are_current:
@@ -162,7 +169,7 @@ class Proxy:
         for name, content in config.files.items():
             if self._directory.read(name) != content:
                 self._directory.write(name, content)
-        if self._directory.read(paths.HAPROXY_CONFIG) == config.text.encode():
+        if self._directory.read(paths.HAPROXY_CONFIG) == config.text.encode() and not self._is_outdated():
             return
         candidate = f"{paths.HAPROXY_CONFIG}.candidate"
         self._directory.write(candidate, config.text.encode())

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import socket
 
 from doorstep import __version__
@@ -9,7 +10,7 @@ from doorstep.common.contracts import paths
 from doorstep.common.contracts.table import Table, Update
 from doorstep.common.errors import HostError
 from doorstep.common.system import responder_control
-from doorstep.common.system.daemons import RESPONDER, Daemon
+from doorstep.common.system.daemons import RESPONDER, Daemon, runs_replaced_code
 from doorstep.common.system.state import StateDirectory
 
 LOG = logging.getLogger(__name__)
@@ -43,9 +44,12 @@ class Responder:
         return False
 
     def recheck(self) -> None:
-        """Notice a file that has gone, so that the next restart finds it."""
+        """Notice a file that has gone, so that the next restart finds it, and a Python that was updated."""
         if not (self._directory.path / paths.RESPONDER_TABLE).exists():
             self._appended = None
+        if runs_replaced_code(self.daemon.pid()):
+            self._upgraded = False
+            self._disconnect()
 
     def set_table(self, table: Table) -> None:
         """Raise HostError unless the running responder has the table. One that is starting reads the file."""
@@ -83,13 +87,19 @@ class Responder:
         self._connection = self._directory.connect(paths.RESPONDER_SOCKET, responder_control.ANSWER_SECONDS)
         version = responder_control.send(self._connection, Update.between(None, table)).version
         self.daemon.confirm()
-        if version != __version__ and self._manage and not self._upgraded:
-            # HAProxy holds and repeats the requests that this interrupts.
-            LOG.info("replacing the responder of version %s", version)
-            self._upgraded = True
+        pid = self.daemon.pid()
+        if self._upgraded or not pid or (version == __version__ and not runs_replaced_code(pid)):
+            return
+        # HAProxy holds and repeats the requests that this interrupts.
+        LOG.info("replacing the responder of version %s", version)
+        self._upgraded = True
+        if self._manage:
             self.daemon.stop()
             self._disconnect()
             self._connect(table)
+        else:
+            # Its service manager starts the next.
+            os.kill(pid, RESPONDER.gentle_signal)
 
     def _disconnect(self) -> None:
         if self._connection:

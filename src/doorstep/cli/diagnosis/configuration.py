@@ -1,16 +1,20 @@
-"""Check the options, and the files that they name, without touching the network or the switch."""
+"""Check the options, and the files that they name, without changing anything or asking any other machine."""
 
+import contextlib
 import difflib
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from doorstep.cli.diagnosis.versions import is_hypervisor
 from doorstep.common.config import channels_file, credentials
-from doorstep.common.config.loader import Mention
+from doorstep.common.config.loader import Mention, variable_of
 from doorstep.common.config.options import OPTIONS
 from doorstep.common.config.settings import Settings
-from doorstep.common.errors import InputError
+from doorstep.common.errors import HostError, InputError
 from doorstep.common.model.channels import Channel
 from doorstep.common.ovsdb import southbound
+from doorstep.common.ovsdb.local import LocalDatabase
 from doorstep.common.system import daemons
 from doorstep.responder import instances
 
@@ -68,7 +72,8 @@ def examine(settings: Settings, mentions: Sequence[Mention]) -> Findings:
     _check_mentions(mentions, findings)
     findings.attempt(credentials.for_nova, settings.nova)
     findings.attempt(daemons.unprivileged_user, settings.user)
-    if any(remote.startswith("ssl:") for remote in settings.southbound.remotes):
+    _check_sources(settings, mentions, findings)
+    if any(remote.startswith("ssl:") for remote in _southbound_remotes(settings)):
         findings.attempt(southbound.tls_files, settings.southbound)
     findings.attempt(_check_channels, settings, findings)
     if settings.metadata_dir:
@@ -80,6 +85,27 @@ def examine(settings: Settings, mentions: Sequence[Mention]) -> Findings:
     if settings.access_log and not settings.access_log.parent.is_dir():
         findings.errors.append(f"[doorstep] access_log: there is no folder {settings.access_log.parent}")
     return findings
+
+
+def _southbound_remotes(settings: Settings) -> Sequence[str]:
+    """Where no option names the Southbound database, the agent asks the local switch."""
+    if not settings.southbound.remotes and settings.driver != "ovs" and is_hypervisor(settings):
+        local = LocalDatabase(settings.ovsdb)
+        with contextlib.suppress(HostError, InputError), contextlib.closing(local.database):
+            return southbound.locate(settings.southbound, local.connect())[1]
+    return settings.southbound.remotes
+
+
+def _check_sources(settings: Settings, mentions: Sequence[Mention], findings: Findings) -> None:
+    variables = (variable_of(section, key) for key, section in _HOMES.items())
+    if names := ", ".join(name for name in variables if name in os.environ):
+        findings.notes.append(f"these variables override the files, so every command needs them: {names}")
+    places = [str(each) for each in mentions if (each.section, each.key) == ("DEFAULT", "config_source")]
+    places += [name for name in [variable_of("DEFAULT", "config_source")] if name in os.environ]
+    has_secret = settings.nova.secret or settings.metadata_dir
+    for place in places:
+        complaints = findings.notes if has_secret else findings.errors
+        complaints.append(f"{place} is not followed; set metadata_proxy_shared_secret and the like in a file")
 
 
 def _check_channels(settings: Settings, findings: Findings) -> None:
@@ -98,6 +124,8 @@ def _check_mentions(mentions: Sequence[Mention], findings: Findings) -> None:
     for mention in mentions:
         home = _HOMES.get(mention.key)
         if home == mention.section or (mention.section, mention.key) in _ALSO_READ:
+            continue
+        if mention.key == "config_source":
             continue
         if mention.key in NO_EFFECT:
             findings.notes.append(f"{mention} has no effect: {NO_EFFECT[mention.key]}")

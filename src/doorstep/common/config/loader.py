@@ -20,6 +20,7 @@ from doorstep.common.model import text
 from doorstep.common.model.channels import Endpoint, parse_endpoint, parse_host
 
 DEFAULT_FILE = Path("/etc/doorstep/doorstep.conf")
+DEFAULT_FOLDER = Path("/etc/doorstep/doorstep.conf.d")
 MAX_BYTES = 2**20
 MAX_LINE_LENGTH = 16384
 MAX_OPTIONS = 5000
@@ -56,7 +57,7 @@ class ConfigSource:
 
     def paths(self) -> list[Path]:
         if not self.files and not self.directories:
-            return [DEFAULT_FILE] if DEFAULT_FILE.exists() else []
+            return [*([DEFAULT_FILE] if DEFAULT_FILE.exists() else []), *sorted(DEFAULT_FOLDER.glob("*.conf"))]
         return [*self.files, *(path for folder in self.directories for path in sorted(folder.glob("*.conf")))]
 
     def with_content(self) -> set[Path]:
@@ -85,6 +86,11 @@ class ConfigSource:
         _refuse_unknown(mentions)
         _refuse_runaway_references("".join(cleaned))
         return _settings(_Reader(_parse(cleaned), mentions)), mentions
+
+
+def variable_of(section: str, key: str) -> str:
+    """Return the environment variable that overrides an option, as oslo.config names it."""
+    return f"OS_{section}__{key}".upper()
 
 
 def _clean(path: Path, mentions: list[Mention]) -> str:
@@ -117,7 +123,9 @@ def _clean(path: Path, mentions: list[Mention]) -> str:
             if section is None:
                 raise InputError(f"{path}, line {index + 1}: an option comes before any [section]")
             mentions.append(Mention(path, index + 1, section, pair[1].lower()))
-            lines[index], in_value = f"{pair[1].lower()} ={pair[2]}", True
+            # oslo.config would fetch what config_source names, and hold up the agent meanwhile.
+            key = "unused" if pair[1].lower() == "config_source" else pair[1].lower()
+            lines[index], in_value = f"{key} ={pair[2]}", True
         elif not continues:
             # The line itself is not shown: it may hold a secret.
             raise InputError(f"{path}, line {index + 1}: expected [section] or key = value")
@@ -156,7 +164,7 @@ def _parse(contents: Sequence[str]) -> Any:
             file.write(content)
             file.flush()
             arguments += ["--config-file", f"/proc/self/fd/{file.fileno()}"]
-        parsed(arguments, "doorstep", default_config_files=[], default_config_dirs=[], use_env=False)
+        parsed(arguments, "doorstep", default_config_files=[], default_config_dirs=[], use_env=True)
     return parsed
 
 
@@ -166,6 +174,8 @@ class _Reader:
         self._mentions = {(mention.section, mention.key): mention for mention in mentions}
 
     def error(self, section: str, key: str, cause: object) -> InputError:
+        if (variable := variable_of(section, key)) in os.environ:
+            return InputError(f"the variable {variable}: {cause}")
         return InputError(f"{self._mentions.get((section, key), f'[{section}] {key}')}: {cause}")
 
     def raw(self, section: str, key: str) -> Any:

@@ -25,6 +25,8 @@ LOG = logging.getLogger(__name__)
 _MOST_DESCRIPTORS = 262144
 _MARK = "DOORSTEP_SERVICE"
 _MOST_RESTART_SECONDS = 5.0
+# New requests wait while a program finishes its old ones.
+_FINISH_SECONDS = 3.0
 # This marks the process that keeps the tripwires standing while no agent runs.
 TRIPWIRE_KEEPER = "tripwires"
 
@@ -35,6 +37,8 @@ class Program:
     control_socket: str
     # The command runs in the state folder.
     command: Callable[[], list[str]]
+    # This ends it without failing a request.
+    gentle_signal: int = signal.SIGTERM
 
 
 HAPROXY = Program(
@@ -48,6 +52,7 @@ HAPROXY = Program(
         "-f",
         paths.HAPROXY_CONFIG,
     ],
+    signal.SIGUSR1,
 )
 RESPONDER = Program("responder", paths.RESPONDER_SOCKET, lambda: [sys.executable, "-P", "-m", "doorstep.responder"])
 
@@ -67,6 +72,17 @@ def without_quotations(message: str) -> str:
 
 def descriptor_limit() -> int:
     return min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], _MOST_DESCRIPTORS)
+
+
+def runs_replaced_code(pid: int | None) -> bool:
+    """Say whether the process's program, or one of its libraries, has been replaced on disk since it started."""
+    try:
+        mappings = Path(f"/proc/{pid}/maps").read_bytes()
+    except OSError:
+        return False
+    # Code that is made at run time also shows as deleted, but no file has taken its place.
+    deleted = re.findall(rb"^\S+ r-xp \S+ \S+ \S+ +(/.*) \(deleted\)$", mappings, re.MULTILINE)
+    return any(map(os.path.isfile, deleted))
 
 
 class Mark:
@@ -155,7 +171,18 @@ class Daemon:
 
     def become(self) -> None:
         """Replace this process with the program, for a service manager that runs it on its own."""
-        os.set_inheritable(self._directory.acquire(self.program.name), True)
+        # Only services take this lock, so whoever holds the program's own is a copy that an agent started.
+        os.set_inheritable(self._directory.acquire(f"{self.program.name}-service"), True)
+        deadline, signalled = time.monotonic() + _FINISH_SECONDS, None
+        while (lock := self._directory.lock(self.program.name)) is None:
+            if time.monotonic() > deadline:
+                self.stop()
+            elif (pid := self.pid()) and pid != signalled:
+                signalled = pid
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, self.program.gentle_signal)
+            time.sleep(0.01)
+        os.set_inheritable(lock, True)
         self._end_strays()
         os.chdir(self._directory.path)
         command = self.program.command()
