@@ -13,7 +13,7 @@ from lab.system import run, wait_until
 class Neutron:
     """`channels` loads Doorstep's service plugin. With `wait=False`, call `wait` before use."""
 
-    def __init__(self, lab, ovn=None, channels=False, sections=None, wait=True):
+    def __init__(self, lab, ovn=None, channels=False, sections=None, wait=True, code=None):
         self.lab, self.ovn = lab, ovn
         self.address, self.port = lab.address, lab.free_port()
         self.url = f"http://{self.address}:{self.port}"
@@ -25,6 +25,9 @@ class Neutron:
             "TMPDIR": str(self.directory),
             "ASGI_WORKERS": "1",
         }
+        if code:
+            # This folder's copy of Doorstep is found before the checkout's.
+            self.env["PYTHONPATH"] = f"{code}:{self.env['PYTHONPATH']}"
         self.admin = self.client("admin", ("admin", "member", "reader"))
         self.rabbit = None if ovn else RabbitMq(lab)
         self.database = MariaDb(lab, NEUTRON.cached("database", self._migrate))

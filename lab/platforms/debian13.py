@@ -57,9 +57,9 @@ def _sources():
     return [f"deb {address} {suite} main" for suite, address in mirrors.items() if address]
 
 
-def _bootstrap():
-    print(f"Bootstrapping Debian 13 into {_ROOT}", flush=True)
-    draft = _ROOT.with_suffix(".new")
+def bootstrap(root):
+    print(f"Bootstrapping Debian 13 into {root}", flush=True)
+    draft = root.with_suffix(".new")
     if draft.exists():
         subprocess.run(["rm", "-rf", "--one-file-system", draft], check=True)
     # These hold the machine's proxy, if it has one.
@@ -73,7 +73,15 @@ def _bootstrap():
             "--include=ca-certificates,mount,netbase,procps",
         )
         subprocess.run([*command, _SUITE, draft, *_sources()], check=True)
-    draft.rename(_ROOT)
+    draft.rename(root)
+
+
+def lend_settings(root):
+    for name in _BORROWED:
+        if Path("/", name).exists():
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).unlink(missing_ok=True)
+            shutil.copy(Path("/", name), root / name)
 
 
 def main(task):
@@ -81,12 +89,8 @@ def main(task):
     with open(CACHE / "debian13.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not _ROOT.exists():
-            _bootstrap()
-        for name in _BORROWED:
-            if Path("/", name).exists():
-                (_ROOT / name).parent.mkdir(parents=True, exist_ok=True)
-                (_ROOT / name).unlink(missing_ok=True)
-                shutil.copy(Path("/", name), _ROOT / name)
+            bootstrap(_ROOT)
+        lend_settings(_ROOT)
     # These name places on the machine, which the root does not have.
     env = {name: value for name, value in os.environ.items() if name not in ("TMPDIR", "DOORSTEP_LAB_CACHE")}
     env |= {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin", "HOME": "/root", "LC_ALL": "C.UTF-8"}
