@@ -2,10 +2,12 @@
 
 import shutil
 import subprocess
+import sys
+import sysconfig
+from pathlib import Path
 
 from lab.deploy.roots import BASE, ENV, WORKSTATION
 from lab.openstack.venvs import CHECKOUT
-from lab.platforms.pythons import conda_python
 
 RELEASED = "5291f72"
 # The checkout as it is, and the same with one more commit.
@@ -58,10 +60,19 @@ class Artifacts:
         )
 
     def add_older_python(self):
-        """The first release does not run on Debian 13's Python."""
-        shutil.copytree(conda_python("3.12").parents[1], self.work / "python", symlinks=True)
-        wheel = "python/bin/python -m pip wheel --quiet -c this/requirements-dev.txt -w wheels/libraries"
-        self._shell("libraries for Python 3.12", f"{wheel} wheels/this/*.whl && rm wheels/libraries/doorstep-*")
+        """The first release does not run on Debian 13's Python, so the hosts borrow this machine's."""
+        if sys.version_info >= (3, 13):
+            sys.exit("the run `release` needs a machine with Python 3.11 or 3.12, such as Debian 12")
+        stdlib = Path(sysconfig.get_path("stdlib"))
+        shutil.copytree(stdlib, self.work / "python/lib" / stdlib.name, symlinks=True)
+        (self.work / "python/bin").mkdir()
+        shutil.copy(sys.executable, self.work / "python/bin/python")
+        self._shell(
+            "libraries for the older Python",
+            """python/bin/python -m venv /tmp/older
+            /tmp/older/bin/pip wheel --quiet -c this/requirements-dev.txt -w wheels/libraries wheels/this/*.whl
+            rm wheels/libraries/doorstep-*""",
+        )
 
     def build_images(self):
         """No registry is asked: the base is the lab's own Debian."""

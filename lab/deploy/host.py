@@ -23,7 +23,8 @@ _FILES = {
     # The machine may give its cgroup controllers to no one.
     "etc/containers/containers.conf": "[containers]\npids_limit = 0\ndefault_sysctls = []\n",
 }
-_JOURNAL = "journalctl --no-hostname | grep -Ev 'GET /|sshd|sudo|ansible-|logind|[Ss]ession|user@' | tail -n 60"
+_NOISE = "GET /|conmon|podman.[0-9]|libpod|overlay|sshd|sudo|ansible-|logind|[Ss]ession|user@|Reload"
+_JOURNAL = f"journalctl --no-hostname | grep -Ev '{_NOISE}' | tail -n 40"
 _OPTIONS = "--net", "--pid", "--mount", "--uts", "--ipc", "--cgroup"
 
 

@@ -37,22 +37,18 @@ def _lowest_versions():
 
 
 def _newest_python():
+    folder = CACHE / f"python{NEWEST}"
     found = shutil.which(f"python{NEWEST}")
     # A version manager's stub is on PATH even when its Python is not selected.
     if found and subprocess.run([found, "-c", ""], capture_output=True, check=False).returncode == 0:
         return found
-    return conda_python(NEWEST)
-
-
-def conda_python(version):
-    folder = CACHE / f"python{version}"
     if not (folder / "done").exists():
         if not shutil.which("micromamba"):
-            sys.exit(f"this needs micromamba, to install Python {version} from conda-forge")
-        print(f"Installing Python {version} from conda-forge into {folder}", flush=True)
+            sys.exit(f"this needs python{NEWEST} on PATH, or micromamba to install it from conda-forge")
+        print(f"Installing Python {NEWEST} from conda-forge into {folder}", flush=True)
         shutil.rmtree(folder, ignore_errors=True)
         channel = "--override-channels", "--channel", "conda-forge"
-        subprocess.run(["micromamba", "create", "-qy", "--prefix", folder, *channel, f"python={version}"], check=True)
+        subprocess.run(["micromamba", "create", "-qy", "--prefix", folder, *channel, f"python={NEWEST}"], check=True)
         (folder / "done").touch()
     return folder / "bin/python"
 

@@ -3,10 +3,12 @@
 import os
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
+from doorstep.common.system import drain
 from lab import agent
 from lab.deployment import Deployment
 from lab.system import has_ended, run, wait_until
@@ -92,3 +94,24 @@ def test_services_take_the_place_of_the_agents_own_copies(lab):
     assert port.guest.request("/doorstep/v1/channels", timeout=60).status == 200
     assert "already running" in site.doorstep.command("proxy").stderr
     assert all(service.running for service in services)
+
+
+def test_a_stopping_proxy_finishes_its_connections_and_leaves_new_ones_to_the_next(lab):
+    site = Deployment(lab, "ovs", start=False, manage_services=False)
+    config = "--config-file", site.doorstep.config_file
+    proxy, _ = (site.host.daemon(role, agent.COMMAND, role, *config) for role in ("proxy", "responder"))
+    site.doorstep.start()
+    port = site.boot()
+    accepted = port.guest.http(timeout=60)
+    drain.silence_listeners(site.haproxy.processes().current)
+    accepted.request("GET", "/openstack")
+    assert accepted.getresponse().status == 200
+    accepted.close()
+    with pytest.raises(TimeoutError):
+        port.guest.connect(timeout=0.5)
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(port.guest.request, "/openstack", timeout=200)
+        site.doorstep.command("proxy", "--stop", check=True)
+        proxy.process.wait(60)
+        proxy.start()
+        assert waiting.result().status == 200

@@ -30,8 +30,8 @@ def main(site, _short):
     for _ in range(3):
         site.poll(site.cloud.boot(port.network, host), pause=0.02)
     for name in _CONTAINERS:
-        with site.step(f"Restart {name} three times, under load"):
-            for _ in range(3):
+        with site.step(f"Restart {name} five times, under load"):
+            for _ in range(5):
                 host.run("systemctl", "restart", name)
                 wait_healthy(host)
     with site.step("Upgrade all three, under load"):

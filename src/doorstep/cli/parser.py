@@ -69,7 +69,7 @@ def _add_serving(commands: Any) -> None:
         "doorstep agent --config-file /etc/neutron/neutron_ovn_metadata_agent.ini",
     )
     for name, what in (("proxy", "HAProxy"), ("responder", "the responder")):
-        _command(
+        service = _command(
             commands,
             name,
             f"services.{name}",
@@ -77,6 +77,8 @@ def _add_serving(commands: Any) -> None:
             "For `manage_services = false`. It waits for the agent's files, then runs in the foreground. "
             "Have the service manager restart it whenever it exits, with any status.",
         )
+        if name == "proxy":
+            service.add_argument("--stop", action="store_true", help="stop the running one, and reset no request")
 
 
 def _add_diagnosis(commands: Any) -> None:

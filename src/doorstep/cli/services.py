@@ -5,27 +5,52 @@ import time
 
 from doorstep.cli import output
 from doorstep.common.config.loader import ConfigSource
+from doorstep.common.config.settings import Settings
 from doorstep.common.contracts import paths
-from doorstep.common.errors import InputError
-from doorstep.common.system import gateway
+from doorstep.common.errors import HostError, InputError
+from doorstep.common.system import drain, gateway
 from doorstep.common.system.daemons import HAPROXY, RESPONDER, Daemon, Program
+from doorstep.common.system.haproxy_master import Master
 from doorstep.common.system.state import StateDirectory
 
 _POLL_SECONDS = 0.05
 
 
-def proxy(source: ConfigSource, _: argparse.Namespace) -> int:
-    return _become(source, HAPROXY, paths.HAPROXY_CONFIG)
+def proxy(source: ConfigSource, arguments: argparse.Namespace) -> int:
+    return _stop_proxy(source) if arguments.stop else _become(source, HAPROXY, paths.HAPROXY_CONFIG)
 
 
 def responder(source: ConfigSource, _: argparse.Namespace) -> int:
     return _become(source, RESPONDER, paths.RESPONDER_TABLE)
 
 
-def _become(source: ConfigSource, program: Program, file: str) -> int:
+def _load(source: ConfigSource, program: Program) -> Settings:
     settings = source.load()
     if settings.manage_services:
         raise InputError(f"the agent starts {program.name} itself; set [doorstep] manage_services = false")
+    return settings
+
+
+def _stop_proxy(source: ConfigSource) -> int:
+    settings = _load(source, HAPROXY)
+    directory = StateDirectory(settings.state_path)
+    daemon = Daemon(HAPROXY, directory)
+    if not (directory.path.is_dir() and daemon.is_running()):
+        return 0
+    processes = Master(directory).processes()
+    if daemon.pid() != processes.master:
+        raise HostError("HAProxy runs in another container; run this there")
+    try:
+        if processes.current and (namespace := gateway.Gateway(settings.state_path).namespace):
+            drain.silence_listeners(processes.current)
+            drain.wait_for_handshakes(namespace)
+    finally:
+        daemon.stop(gently=True)
+    return 0
+
+
+def _become(source: ConfigSource, program: Program, file: str) -> int:
+    settings = _load(source, program)
     program.command()
     directory = StateDirectory(settings.state_path)
 

@@ -4,7 +4,7 @@ import ctypes
 import os
 
 # Linux gives its newer calls one number on all architectures but Alpha and MIPS. glibc wraps these only from 2.36.
-_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
+_PIDFD_SEND_SIGNAL, _PIDFD_OPEN, _PIDFD_GETFD = 424, 434, 438
 _MFD_CLOEXEC = 1
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -15,6 +15,10 @@ def memfd_create(name: str) -> int:
 
 def pidfd_open(pid: int) -> int:
     return _syscall(_PIDFD_OPEN, pid, 0)
+
+
+def pidfd_getfd(descriptor: int, number: int) -> int:
+    return _syscall(_PIDFD_GETFD, descriptor, number, 0)
 
 
 def pidfd_send_signal(descriptor: int, number: int) -> None:

@@ -26,7 +26,7 @@ _MOST_DESCRIPTORS = 262144
 _MARK = "DOORSTEP_SERVICE"
 _MOST_RESTART_SECONDS = 5.0
 # New requests wait while a program finishes its old ones.
-_FINISH_SECONDS = 3.0
+_FINISH_SECONDS = 2.0
 # This marks the process that keeps the tripwires standing while no agent runs.
 TRIPWIRE_KEEPER = "tripwires"
 
@@ -173,16 +173,8 @@ class Daemon:
         """Replace this process with the program, for a service manager that runs it on its own."""
         # Only services take this lock, so whoever holds the program's own is a copy that an agent started.
         os.set_inheritable(self._directory.acquire(f"{self.program.name}-service"), True)
-        deadline, signalled = time.monotonic() + _FINISH_SECONDS, None
-        while (lock := self._directory.lock(self.program.name)) is None:
-            if time.monotonic() > deadline:
-                self.stop()
-            elif (pid := self.pid()) and pid != signalled:
-                signalled = pid
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, self.program.gentle_signal)
-            time.sleep(0.01)
-        os.set_inheritable(lock, True)
+        self.stop(gently=True)
+        os.set_inheritable(self._directory.acquire(self.program.name), True)
         self._end_strays()
         os.chdir(self._directory.path)
         command = self.program.command()
@@ -204,7 +196,13 @@ class Daemon:
         except OSError:
             return None
 
-    def stop(self) -> None:
+    def stop(self, gently: bool = False) -> None:
+        if gently and (pid := self.pid()):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, self.program.gentle_signal)
+            deadline = time.monotonic() + _FINISH_SECONDS
+            while self.is_running() and time.monotonic() < deadline:
+                time.sleep(0.01)
         deadline = time.monotonic() + 5
         signalled = None
         while self.is_running():

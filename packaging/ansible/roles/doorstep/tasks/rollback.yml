@@ -34,7 +34,7 @@
       ansible.builtin.command: >-
         {{ doorstep_command }} rollback --wait {{ doorstep_wait | int }}
         {{ '--start ' ~ doorstep_start | quote if doorstep_stock_service else '' }}
-        --stop {{ (doorstep_systemctl ~ ' disable --now ' ~ doorstep_unit) | quote }}
+        --stop {{ (doorstep_systemctl ~ ' disable --now ' ~ doorstep_units) | quote }}
       changed_when: true
 
 - name: Remove Doorstep

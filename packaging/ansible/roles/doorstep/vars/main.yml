@@ -2,6 +2,8 @@
 doorstep_in_containers: "{{ doorstep_method == 'container' }}"
 doorstep_command: "{{ '/usr/bin' if doorstep_method == 'package' else '/usr/local/bin' }}/doorstep"
 doorstep_unit: "{{ 'doorstep.target' if doorstep_in_containers else 'doorstep-agent.service' }}"
+# An operator may have started the package's other two units.
+doorstep_units: "{{ doorstep_unit }}{{ ' doorstep-proxy doorstep-responder' if doorstep_method == 'package' else '' }}"
 doorstep_parts: [agent, responder, proxy]
 doorstep_services: "{{ doorstep_parts if doorstep_in_containers else ['agent'] }}"
 doorstep_systemctl: "{{ 'nsenter -t 1 -m ' if doorstep_in_containers else '' }}systemctl"
