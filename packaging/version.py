@@ -3,6 +3,7 @@
 It is SERIES.COMMITS+gHASH. The count makes each commit newer than its parent, and needs no tag.
 """
 
+import contextlib
 import hashlib
 import runpy
 import subprocess
@@ -22,20 +23,18 @@ def _git(*words):
 
 
 def _from_git():
-    if _git("rev-parse", "--is-shallow-repository").strip() == b"true":
-        sys.exit("the version counts commits, and this clone is shallow: run `git fetch --unshallow`")
     commits, commit = int(_git("rev-list", "--count", "HEAD")), _git("rev-parse", "HEAD").decode()
     edits = _git("diff", "--binary", "--no-ext-diff", "HEAD")
     return f"{SERIES}.{commits}+g{commit[:7]}" + (f".edit{hashlib.sha256(edits).hexdigest()[:6]}" if edits else "")
 
 
 def version():
-    try:
-        return _from_git()
-    except (OSError, subprocess.CalledProcessError):
-        if not STAMP.exists():
-            sys.exit("the version comes from git: install git, and build from a clone or a source distribution")
-        return runpy.run_path(str(STAMP))["VERSION"]
+    with contextlib.suppress(OSError, subprocess.CalledProcessError):
+        if _git("rev-parse", "--is-shallow-repository").strip() == b"false":
+            return _from_git()
+    if not STAMP.exists():
+        sys.exit("the version counts commits: install git, and build from a full clone (`git fetch --unshallow`)")
+    return runpy.run_path(str(STAMP))["VERSION"]
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from lab.deploy.roots import BASE, ENV, WORKSTATION
 from lab.openstack.venvs import CHECKOUT
 
 RELEASED = "5291f72"
-# The checkout as it is, and the same with one more commit.
+# These are the checkout as it is, in a history of its own, and the same with one more commit.
 VERSIONS = ("this", "next")
 _AUTHOR = "-c", "user.name=Doorstep lab", "-c", "user.email=lab@example.org"
 _PODMAN = "podman --root /srv/podman --cgroup-manager cgroupfs --events-backend none"
@@ -29,7 +29,7 @@ class Artifacts:
 
     def copy_source(self):
         source = self.work / "source"
-        _git("clone", "--quiet", "--no-checkout", CHECKOUT, source)
+        _git("init", "--quiet", source)
         for name in _git("ls-files", "-z", "--cached", "--others", "--exclude-standard").split("\0"):
             if name and (CHECKOUT / name).exists():
                 (source / name).parent.mkdir(parents=True, exist_ok=True)
@@ -48,7 +48,7 @@ class Artifacts:
         self._shell("ansible-lint", "cd this/packaging/ansible && ansible-lint --offline --strict --profile production")
 
     def build_wheels(self):
-        _git("clone", "--quiet", "--no-checkout", self.work / "source", self.work / "released")
+        _git("clone", "--quiet", "--no-checkout", CHECKOUT, self.work / "released")
         _git("checkout", "--quiet", RELEASED, cwd=self.work / "released")
         wheel = "pip wheel --quiet --disable-pip-version-check"
         for version in ("released", *VERSIONS):
@@ -69,8 +69,8 @@ class Artifacts:
         shutil.copy(sys.executable, self.work / "python/bin/python")
         self._shell(
             "libraries for the older Python",
-            """python/bin/python -m venv /tmp/older
-            /tmp/older/bin/pip wheel --quiet -c this/requirements-dev.txt -w wheels/libraries wheels/this/*.whl
+            """python/bin/python -m venv --without-pip /tmp/older
+            pip --python /tmp/older wheel -q -c this/requirements-dev.txt -w wheels/libraries wheels/this/*.whl
             rm wheels/libraries/doorstep-*""",
         )
 

@@ -33,7 +33,7 @@ class Site:
         self.lab, self.work, self.cgroup = lab, work, cgroup
         self.artifacts = Artifacts(work)
         self.cloud = _Cloud(lab)
-        self.hosts = []
+        self.hosts, self.last_play = [], ""
         # Each guest polls from the moment that it is added here.
         self._pollers = []
         self._stack = contextlib.ExitStack()
@@ -57,7 +57,7 @@ class Site:
     def poll(self, port, pause=0.1):
         """`port` is anything with `guest` and `instance_id`."""
         self.wait_served(port)
-        self._pollers.append(self._stack.enter_context(Poller(port.guest, port.instance_id, pause=pause)))
+        self._pollers.append(self._stack.enter_context(Poller(port.guest, port.instance_id, pause=pause, timeout=30)))
 
     def wait_served(self, port):
         port.guest.wait_served(META_DATA, within=300, timeout=5)
@@ -87,6 +87,7 @@ class Site:
         connection = {
             "ansible_ssh_private_key_file": "/srv/key",
             "ansible_ssh_args": _SSH,
+            "ansible_ssh_timeout": 120,
             "ansible_pipelining": True,
             "ansible_python_interpreter": "/usr/bin/python3",
         }
@@ -113,6 +114,7 @@ class Site:
 
 def server_of(port):
     """Only Doorstep answers this path itself. The stock agent passes it on."""
+    port.guest.wait_served(META_DATA, within=300, timeout=5)
     answer = port.guest.request("/doorstep/v1/channels", timeout=60)
     return "doorstep" if answer.status == 200 and '"channels"' in answer.text else "stock"
 

@@ -10,5 +10,5 @@ try:
     from doorstep._version import VERSION
 
     __version__ = VERSION
-except ModuleNotFoundError:
+except ImportError:
     __version__ = "0+unbuilt"

@@ -53,7 +53,7 @@ def test_a_source_that_cannot_know_its_version_says_so(clone, tmp_path):
     git(tmp_path, "clone", "-q", "--depth=1", f"file://{clone}", "shallow")
     assert "--unshallow" in version_in(tmp_path / "shallow", check=False).stderr
     shutil.rmtree(clone / ".git")
-    assert "build from a clone" in version_in(clone, check=False).stderr
+    assert "build from a full clone" in version_in(clone, check=False).stderr
 
 
 def test_a_restart_replaces_an_updated_haproxy_and_only_then(lab):
@@ -64,8 +64,9 @@ def test_a_restart_replaces_an_updated_haproxy_and_only_then(lab):
     def update():
         Path(shutil.copy(shutil.which("haproxy"), program.with_name("new"))).replace(program)
 
-    def restart():
+    def restart(meanwhile=lambda: None):
         site.doorstep.stop()
+        meanwhile()
         site.doorstep.start(env=env)
         return site.haproxy.processes().current
 
@@ -75,8 +76,7 @@ def test_a_restart_replaces_an_updated_haproxy_and_only_then(lab):
     with Poller(port.guest, port.instance_id, timeout=60) as poller:
         worker = site.haproxy.processes().current
         assert restart() == worker
-        update()
-        assert os.readlink(f"/proc/{restart()}/exe") == str(program)
+        assert os.readlink(f"/proc/{restart(update)}/exe") == str(program)
         poller.wait_for_more()
     assert (poller.failures, poller.wrong) == ([], [])
 

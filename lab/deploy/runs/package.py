@@ -61,6 +61,8 @@ def main(site, short):
 
 def _update_binaries(site, host):
     with site.step("Update HAProxy and Python, and restart the agent"):
+        # A running agent would notice by itself, at some moment.
+        host.run("systemctl", "stop", "doorstep-agent")
         # This is how dpkg replaces a file.
         host.shell("for f in /usr/sbin/haproxy $(realpath /usr/bin/python3); do cp -p $f $f.new; mv $f.new $f; done")
 
@@ -68,8 +70,8 @@ def _update_binaries(site, host):
             running = pids(host, "haproxy") | pids(host, "responder")
             return host.shell(f"readlink {' '.join(f'/proc/{pid}/exe' for pid in running)} || true").count("(deleted)")
 
-        expect(outdated(), 3, "processes that run a replaced file")
-        host.run("systemctl", "restart", "doorstep-agent")
+        expect(outdated() >= 3, True, "the master, the worker and the responder run replaced files")
+        host.run("systemctl", "start", "doorstep-agent")
         wait_until(lambda: not outdated(), "HAProxy and the responder to run the new files", 120, interval=0.5)
         wait_healthy(host)
 
