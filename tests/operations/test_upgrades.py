@@ -115,3 +115,13 @@ def test_a_stopping_proxy_finishes_its_connections_and_leaves_new_ones_to_the_ne
         proxy.process.wait(60)
         proxy.start()
         assert waiting.result().status == 200
+
+
+def test_cleanup_empties_a_state_folder_that_is_a_volume(lab):
+    site = Deployment(lab, "ovs", start=False)
+    site.state.create()
+    run("mount", "--bind", site.state.path, site.state.path)
+    site.doorstep.start()
+    site.doorstep.command("cleanup", check=True)
+    assert list(site.state.path.iterdir()) == []
+    run("umount", site.state.path)

@@ -123,7 +123,6 @@ def main(site, _short):
         host.run("dpkg", "--compare-versions", "0.1.0", "lt", wait_healthy(host)["version"])
         expect(pids(host, "responder") & responder, set(), "the old responder")
         expect(_slots(host), slots, "the ports and their slots")
-        site.expect_no_change("deploy", [host], **variables)
 
     with site.step("The first release takes over two hosts", interrupts=vms):
         for host in (first, second):
@@ -137,6 +136,7 @@ def main(site, _short):
         upgrade(first, **by_wheel)
         held.sendall(b"still")
         expect(held.recv(5), b"still", "the open connection")
+        site.expect_no_change("deploy", [first], **by_wheel)
     with site.step("Upgrade a plain Open vSwitch host, with its port record"):
         upgrade(plain, **by_wheel, doorstep_stock_service="")
     with site.step("Old plugin, new agent: a new guest and a new channel"):
@@ -144,11 +144,12 @@ def main(site, _short):
         site.poll(vms[-1])
         cloud.add_channel(vms)
     with site.step("Upgrade the plugin, with its tables"):
+        before = [cloud.neutron.admin.show(_CHANNEL, each["id"]) for each in cloud.channels]
         cloud.upgrade_plugin()
         expect(cloud.has_fleet_view(), True, "the new plugin has the fleet view")
-        for old in cloud.channels:
+        for old in before:
             new = cloud.neutron.admin.show(_CHANNEL, old["id"])
-            expect({key: new[key] for key in old}, old, "the channel")
+            expect({key: new.get(key) for key in old}, old, "the channel")
     with site.step("New plugin, old agent: a new guest and a new channel"):
         expect(installed_version(second), "0.1.0", "the second host's version")
         vms.append(cloud.boot(second))

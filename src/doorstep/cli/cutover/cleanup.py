@@ -4,11 +4,13 @@ Flows go before processes, so that a guest meets silence, which it retries, and 
 """
 
 import contextlib
+import errno
 import json
 import os
 import shutil
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from doorstep.common.config.settings import Settings
 from doorstep.common.contracts import host_record, liveness, paths, records
@@ -54,10 +56,19 @@ def clean_up(settings: Settings, say: Callable[[str], None]) -> None:
         _restore_liveness(settings, directory, switch, say)
         for folder in (directory.refuge, directory.usual):
             if folder.is_dir() and not folder.is_symlink():
-                shutil.rmtree(folder)
+                _remove_folder(folder)
                 say(f"removed {folder}")
         with contextlib.suppress(OSError):
             directory.refuge.parent.rmdir()
+
+
+def _remove_folder(folder: Path) -> None:
+    try:
+        shutil.rmtree(folder)
+    except OSError as error:
+        # In a container the folder is a volume, which can only be emptied.
+        if error.errno != errno.EBUSY or any(folder.iterdir()):
+            raise
 
 
 def _require_within_reach(directory: StateDirectory) -> None:
