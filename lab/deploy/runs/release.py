@@ -149,6 +149,8 @@ def main(site, _short):
         expect(cloud.has_fleet_view(), True, "the new plugin has the fleet view")
         for old in before:
             new = cloud.neutron.admin.show(_CHANNEL, old["id"])
+            # Neutron shows this older name of project_id only once a server has handled a write.
+            old.pop("tenant_id", None)
             expect({key: new.get(key) for key in old}, old, "the channel")
     with site.step("New plugin, old agent: a new guest and a new channel"):
         expect(installed_version(second), "0.1.0", "the second host's version")
