@@ -149,7 +149,7 @@ def main(site, _short):
         expect(cloud.has_fleet_view(), True, "the new plugin has the fleet view")
         for old in before:
             new = cloud.neutron.admin.show(_CHANNEL, old["id"])
-            # Neutron shows this older name of project_id only once a server has handled a write.
+            # Neutron shows this older name of project_id only after certain requests to that server.
             old.pop("tenant_id", None)
             expect({key: new.get(key) for key in old}, old, "the channel")
     with site.step("New plugin, old agent: a new guest and a new channel"):

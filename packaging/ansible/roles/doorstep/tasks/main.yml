@@ -10,7 +10,15 @@
 
 - name: Bring the running services up to date
   ansible.builtin.include_tasks: restart.yml
-  when: doorstep_runs
+  when: doorstep_runs and not doorstep_stock_runs
+
+# Beside a stock agent, only a takeover can start it again.
+- name: Stop the agent that a failed takeover left standing by
+  ansible.builtin.systemd_service:
+    name: doorstep-agent.service
+    state: stopped
+    daemon_reload: true
+  when: doorstep_runs and doorstep_stock_runs
 
 - name: Take over from the stock agent
   when: doorstep_stock_service | length > 0 and (doorstep_stock_runs or not doorstep_runs)
@@ -68,4 +76,4 @@
   delay: 2
   changed_when: false
   check_mode: false
-  when: doorstep_runs or not ansible_check_mode
+  when: not ansible_check_mode or (doorstep_runs and not doorstep_stock_runs)
