@@ -16,7 +16,7 @@ class Neutron:
     With a `keystone`, its tokens are the only ones that count, and `sections` must say how to check them.
     """
 
-    def __init__(self, lab, ovn=None, channels=False, sections=None, wait=True, keystone=None):
+    def __init__(self, lab, ovn=None, channels=False, sections=None, wait=True, keystone=None, code=None):
         self.lab, self.ovn, self.keystone = lab, ovn, keystone
         self.address, self.port = lab.address, lab.free_port()
         self.url = f"http://{self.address}:{self.port}"
@@ -28,6 +28,9 @@ class Neutron:
             "TMPDIR": str(self.directory),
             "ASGI_WORKERS": "1",
         }
+        if code:
+            # This folder's copy of Doorstep is found before the checkout's.
+            self.env["PYTHONPATH"] = f"{code}:{self.env['PYTHONPATH']}"
         self.admin = self.client("admin", ("admin", "member", "reader"))
         if keystone:
             self.admin.token = keystone.admin_token
