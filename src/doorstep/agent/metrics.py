@@ -14,6 +14,7 @@ from prometheus_client.registry import Collector
 
 from doorstep import __version__
 from doorstep.agent import report
+from doorstep.agent.plan.haproxy import issuer
 from doorstep.agent.plan.haproxy.limits import COUNTED
 from doorstep.agent.reconciler import Outcome
 from doorstep.common.contracts.guards import REHEARSED, Guard
@@ -127,9 +128,15 @@ def _traffic(seen: Examination) -> Iterator[Metric]:
     times = [(*name, phase, int(row[key] or 0) / 1000) for name, row in backs for phase, key in phases]
     yield _gauge("latency_seconds", "Mean time in each phase, over the last 1024 requests.", [*labels, "phase"], times)
     yield _gauge("queued_requests", "Requests waiting for a backend.", labels, [(*n, r["qcur"]) for n, r in backs])
+    tokens = [(kind, r[f"hrsp_{kind}"]) for r in seen.statistics if _is_issuer(r) for kind in ("2xx", "4xx", "5xx")]
+    yield _counter("identity_requests", "Requests for the issuer, by class of status.", ["status"], tokens)
     with contextlib.suppress(HostError):
         throttled = [(action, seen.master.counter(action)) for action in ("delayed", "refused")]
         yield _counter("throttled_requests", "Metadata requests over a VM's limit.", ["action"], throttled)
+
+
+def _is_issuer(row: dict[str, str]) -> bool:
+    return (row["pxname"], row["svname"]) == (issuer.BACKEND, "BACKEND")
 
 
 def _dropped(rundir: Path) -> Iterator[Metric]:

@@ -145,6 +145,9 @@ class Services(Struct, frozen=True):
     channels_digest: str | None = None
     # These are by address.
     nova_pins: Mapping[str, Pin] = field(default_factory=dict)
+    # There are none without usable credentials.
+    issuer_servers: Servers = ()
+    issuer_credentials: Credentials = field(default_factory=Credentials)
 
 
 def checked_instance(device_id: str, vm_id: str | None) -> tuple[str, bool]:

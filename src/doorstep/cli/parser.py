@@ -32,6 +32,7 @@ def build() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"doorstep {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND", title="commands")
     _add_serving(commands)
+    _add_issuer(commands)
     _add_diagnosis(commands)
     _add_cutover(commands)
     _add_ports(commands)
@@ -79,6 +80,29 @@ def _add_serving(commands: Any) -> None:
         )
         if name == "proxy":
             service.add_argument("--stop", action="store_true", help="stop the running one, and reset no request")
+
+
+def _add_issuer(commands: Any) -> None:
+    issuer = _command(
+        commands,
+        "issuer",
+        "issuer.run",
+        "sign guests' identity tokens, in the foreground",
+        "It runs away from the hypervisors, needs no root, and reads the sections [issuer], [neutron] and [nova]. "
+        "It needs the extra `issuer`. Edits to its keys, certificates and denied hosts apply by themselves.",
+        "doorstep issuer --config-file /etc/doorstep/issuer.conf",
+        needs_root=False,
+    )
+    instead = issuer.add_mutually_exclusive_group()
+    instead.add_argument("--check", action="store_true", help="only validate the options and their files")
+    instead.add_argument(
+        "--rotate",
+        type=_seconds,
+        nargs="?",
+        const=86400,
+        metavar="SECONDS",
+        help="only add a key, which is published at once and signs after this long (default: a day)",
+    )
 
 
 def _add_diagnosis(commands: Any) -> None:

@@ -8,7 +8,9 @@ from typing import Dict, Set
 from doorstep.guest.system import Failure
 
 # A module comes after those that it imports.
-MODULES = "system documents interfaces topology service placement plan dhcp networkd reconcile join install tool"
+MODULES = (
+    "system documents interfaces topology service identity placement plan dhcp networkd reconcile join install tool"
+)
 IMPORT = re.compile(r"(?m)^(?:import \S+|from (\S+) import (\([^)]*\)|.*))\n")
 
 

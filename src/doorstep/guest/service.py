@@ -16,6 +16,7 @@ from doorstep.guest.topology import Topology
 
 TRUNKS_PATH = "/doorstep/v1/trunks"
 CHANNELS_PATH = "/doorstep/v1/channels"
+IDENTITY_PATH = "/doorstep/v1/identity"
 TOKEN_PATH, TOKEN_HEADER, TOKEN_SECONDS = "/latest/api/token", "X-aws-ec2-metadata-token", 21600
 CONNECT_SECONDS = 3
 # The service holds a request for up to 10 s while it is not ready.
@@ -93,6 +94,17 @@ def ask_for_token(endpoint: Endpoint) -> Dict[str, str]:
     return {TOKEN_HEADER: token} if response.status == 200 and re.fullmatch(r"[!-~]+", token) else {}
 
 
+class Refusal(Unavailable):
+    """The service has turned the request down, and would do so again."""
+
+
+def from_json(body: bytes) -> object:
+    try:
+        return json.loads(body.decode())
+    except (ValueError, RecursionError):
+        raise Unavailable("the answer is not complete JSON") from None
+
+
 class Service:
     """The client opens its own sockets, so proxy variables and redirects have no effect."""
 
@@ -102,12 +114,14 @@ class Service:
         # Each endpoint maps to the headers that carry its session token, and to when that is renewed.
         self._tokens: Dict[str, Tuple[Dict[str, str], float]] = {}
 
-    def get(self, path: str, held_seconds: int = 0) -> Tuple[object, str]:
+    def get(
+        self, path: str, held_seconds: int = 0, decode: Callable[[bytes], object] = from_json
+    ) -> Tuple[object, str]:
         """Return the document at `path` and its ETag, from the first endpoint that answers."""
         interfaces = [] if self._chosen else read_interfaces()
         endpoints = [self._chosen] if self._chosen else metadata_endpoints(interfaces)
         on_vlans = Topology(interfaces).subport_addresses()
-        reasons = []
+        reasons, refusals, may_pass = [], 0, False
         for endpoint in sorted(endpoints, key=lambda endpoint: str(endpoint) != self._last_good):
             try:
                 token = self._token(endpoint)
@@ -117,13 +131,19 @@ class Service:
                     if is_tagged and path.startswith(TRUNKS_PATH):
                         raise Unavailable("its route leads through a VLAN")
                     connection.settimeout(held_seconds + ANSWER_SECONDS)
-                    answer = self._exchange(connection, endpoint, path, token)
+                    body, etag = self._exchange(connection, endpoint, path, token)
+                    answer = decode(body), etag
             except (OSError, http.client.HTTPException, Unavailable) as error:
+                if isinstance(error, Refusal):
+                    refusals += 1
+                elif isinstance(error, Unavailable):
+                    may_pass = True
                 reasons.append(f"{endpoint}: {printable(getattr(error, 'strerror', None) or error)[:200]}")
             else:
                 self._last_good = str(endpoint)
                 return answer
-        raise Unavailable(f"no usable answer from the metadata service ({'; '.join(reasons)})")
+        kind = Refusal if refusals and not may_pass else Unavailable
+        raise kind(f"no usable answer from the metadata service ({'; '.join(reasons)})")
 
     def _token(self, endpoint: Endpoint) -> Dict[str, str]:
         known = self._tokens.get(str(endpoint))
@@ -133,19 +153,18 @@ class Service:
 
     def _exchange(
         self, connection: socket.socket, endpoint: Endpoint, path: str, token: Dict[str, str]
-    ) -> Tuple[object, str]:
-        with send(connection, endpoint, "GET", path, token) as response:
+    ) -> Tuple[bytes, str]:
+        with send(connection, endpoint, "GET", path, {"Metadata": "true", **token}) as response:
             if response.status == 401:
                 del self._tokens[str(endpoint)]
+            if response.status in (400, 403):
+                raise Refusal(f"HTTP {response.status}: {response.read(200).decode('latin-1').strip()}")
+            if response.status == 404 and path.startswith(IDENTITY_PATH):
+                raise Refusal("HTTP 404; this cloud has no issuer of identity tokens")
             if response.status != 200:
                 hint = "; does this cloud run Doorstep?" if response.status == 404 else ""
                 raise Unavailable(f"HTTP {response.status}{hint}")
-            body = response.read(MAX_ANSWER_BYTES)
-            etag = response.getheader("ETag", "")
-        try:
-            return json.loads(body.decode()), etag
-        except (ValueError, RecursionError):
-            raise Unavailable("the answer is not complete JSON") from None
+            return response.read(MAX_ANSWER_BYTES), response.getheader("ETag", "")
 
 
 def backoff() -> Iterator[float]:

@@ -18,6 +18,7 @@ import urllib.parse
 from typing import Any, Dict, List, Optional, Sequence, Set, Tuple
 
 from doorstep.guest.documents import IDENTIFIER, parse_channels, parse_trunks
+from doorstep.guest.identity import fetch_identity, keep_token_fresh
 from doorstep.guest.install import install
 from doorstep.guest.interfaces import read_interfaces
 from doorstep.guest.placement import is_plain_name, vlan_range
@@ -65,6 +66,15 @@ def channels(options: argparse.Namespace) -> int:
         print_table([["NAME", "PROTOCOL", "PORT", "DESCRIPTION"], *rows])
     else:
         say("No channels are open to this instance.")
+    return 0
+
+
+def identity(options: argparse.Namespace) -> int:
+    service = Service(options.url)
+    if options.file:
+        keep_token_fresh(service, options.audience, options.file)
+    else:
+        say(fetch_identity(service, options.audience, options.timeout)[0])
     return 0
 
 
@@ -142,6 +152,12 @@ def url_option(text: str) -> Endpoint:
     raise argparse.ArgumentTypeError(f"{text!r} is not http://HOST[:PORT]")
 
 
+def audience_option(text: str) -> str:
+    if not re.fullmatch(r"[!-~]{1,255}", text):
+        raise argparse.ArgumentTypeError("must be 1 to 255 printable ASCII characters, with no space")
+    return text
+
+
 def seconds_option(text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,9}", text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of seconds")
@@ -177,6 +193,8 @@ OPTIONS: Dict[str, Dict[str, Any]] = {
         "metavar": "SECONDS",
         "help": "how long to keep trying the service (default: 30)",
     },
+    "--audience": {"type": audience_option, "required": True, "help": "whom the token is for, as its verifier expects"},
+    "--file": {"metavar": "PATH", "help": "keep running, and keep a fresh token in this file"},
     "--url": {"type": url_option, "help": "ask here instead of at the metadata addresses"},
 }
 COMMANDS = (
@@ -185,12 +203,14 @@ COMMANDS = (
     (watch, "apply now, and at every change", "--addresses --parent --exclude"),
     (install, "install this tool, with a systemd unit that runs watch", "--addresses --parent --exclude"),
     (channels, "list the service channels that are open to this instance", "--json --timeout"),
+    (identity, "print a signed token that says which instance this is", "--audience --file --timeout"),
 )
 
 
 def parse_options(arguments: Optional[Sequence[str]]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        prog="doorstep-guest", description="Keep this VM's VLAN interfaces in step with its OpenStack trunks."
+        prog="doorstep-guest",
+        description="Keep this VM's VLANs in step with its OpenStack trunks, and fetch its identity token.",
     )
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     commands.required = True

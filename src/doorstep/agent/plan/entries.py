@@ -56,6 +56,7 @@ def map_entries(
             second_signature="".join(signed[1:]),
             address=address,
             proxy_identity=port.proxy_id(),
+            own_nic="1" if port.confirmed_instance_id and port.interface and not port.parent_port_id else "",
         ).encode()
         for prefix, address in addresses.items()
     }

@@ -45,12 +45,13 @@ class Inputs:
         self._retry_at = 0.0
         self._file = ChannelsFile(directory)
         self._nova_credentials = credentials.for_nova(settings.nova)
+        self._issuer_credentials = Credentials()
         self._credentials: dict[tuple[object, ...], Credentials] = {}
         self._api: tuple[str | None, Mapping[str, Channel], list[Trouble]] = None, {}, []
         self._chosen_from: tuple[object, ...] = ()
         self._channels: list[tuple[Channel, bool]] = []
         self._clashes: list[Trouble] = []
-        self._nova_names: list[str] = []
+        self._own_names: list[str] = []
         self._channel_names: list[list[str]] = []
         self._secret_paths = credentials.nova_paths(settings.nova)
         self._addresses: Addresses = {}
@@ -83,7 +84,7 @@ class Inputs:
             self._chosen_from = chosen_from
             self._choose_channels()
         changed |= self._secrets_watch.has_changed(self._secret_paths)
-        addresses = self.names.resolve([*self._nova_names, *self.extra_names], self._channel_names)
+        addresses = self.names.resolve([*self._own_names, *self.extra_names], self._channel_names)
         verdicts = (
             {} if self.settings.metadata_dir else self._certificates.follow(self.settings.nova, self._nova_credentials)
         )
@@ -131,16 +132,19 @@ class Inputs:
         ]
         self._channels.sort(key=lambda pair: pair[0].socket)
         self._clashes = clashes
-        self._nova_names = [each.host for each in self._nova_endpoints() if each.is_name]
+        self._own_names = [each.host for each in (*self._nova_endpoints(), *self._issuer_endpoints()) if each.is_name]
         self._channel_names = [
             [each.host for each in channel.backends if each.is_name] for channel, _ in self._channels
         ]
-        self._secret_paths = credentials.nova_paths(settings.nova)
+        self._secret_paths = credentials.nova_paths(settings.nova) + credentials.issuer_paths(settings.issuer)
         for channel, _ in self._channels:
             self._secret_paths += credentials.channel_paths(channel, settings.secrets_dir)
 
     def _nova_endpoints(self) -> tuple[Endpoint, ...]:
         return () if self.settings.metadata_dir else self.settings.nova.endpoints
+
+    def _issuer_endpoints(self) -> tuple[Endpoint, ...]:
+        return (self.settings.issuer.endpoint,) if self.settings.issuer else ()
 
     def _build(self) -> Services:
         troubles = [*filter(None, [self._config_trouble]), *self._api[2], *self._clashes]
@@ -150,7 +154,7 @@ class Inputs:
             self._nova_credentials = credentials.for_nova(self.settings.nova)
         except InputError as error:
             troubles.append(Trouble(Code.CREDENTIALS_REFUSED, f"{error} (the last good ones stay in force)"))
-        unresolved = sorted(set(self._nova_names).union(*self._channel_names) - self._addresses.keys())
+        unresolved = sorted(set(self._own_names).union(*self._channel_names) - self._addresses.keys())
         troubles += [Trouble(Code.NAME_UNRESOLVED, f"{name} does not resolve", name) for name in unresolved]
         listeners = self._listeners(troubles)
         nova_servers = _servers_of(self._nova_endpoints(), self._addresses)
@@ -159,8 +163,22 @@ class Inputs:
             remedy = "if it is right for a name, set [doorstep] nova_tls_server_name"
             message = f"Nova's certificate at {address} is refused: {self._verdicts[address]}; {remedy}"
             troubles.append(Trouble(Code.CREDENTIALS_REFUSED if pins else Code.NOVA_DOWN, message))
+        issuer = self._issuer(troubles)
         self.troubles = troubles
-        return Services(self.settings, nova_servers, self._nova_credentials, listeners, self._file.digest, pins)
+        return Services(
+            self.settings, nova_servers, self._nova_credentials, listeners, self._file.digest, pins, *issuer
+        )
+
+    def _issuer(self, troubles: list[Trouble]) -> tuple[Servers, Credentials]:
+        issuer = self.settings.issuer
+        try:
+            self._issuer_credentials = credentials.for_issuer(issuer) if issuer else Credentials()
+        except InputError as error:
+            if not self._issuer_credentials.client:
+                troubles.append(Trouble(Code.CREDENTIALS_REFUSED, f"{error} (guests get no identity tokens)"))
+                return (), self._issuer_credentials
+            troubles.append(Trouble(Code.CREDENTIALS_REFUSED, f"{error} (the last good ones stay in force)"))
+        return _servers_of(self._issuer_endpoints(), self._addresses), self._issuer_credentials
 
     def _listeners(self, troubles: list[Trouble]) -> tuple[Listener, ...]:
         earlier, self._credentials = self._credentials, {}

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from doorstep.cli.diagnosis.versions import is_hypervisor
 from doorstep.common.config import channels_file, credentials
-from doorstep.common.config.loader import Mention, variable_of
 from doorstep.common.config.options import OPTIONS
+from doorstep.common.config.reader import Mention, variable_of
 from doorstep.common.config.settings import Settings
 from doorstep.common.errors import HostError, InputError
 from doorstep.common.model.channels import Channel
@@ -71,6 +71,8 @@ def examine(settings: Settings, mentions: Sequence[Mention]) -> Findings:
     findings = Findings()
     _check_mentions(mentions, findings)
     findings.attempt(credentials.for_nova, settings.nova)
+    if settings.issuer:
+        findings.attempt(credentials.for_issuer, settings.issuer)
     findings.attempt(daemons.unprivileged_user, settings.user)
     _check_sources(settings, mentions, findings)
     if any(remote.startswith("ssl:") for remote in _southbound_remotes(settings)):

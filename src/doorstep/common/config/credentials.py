@@ -1,4 +1,4 @@
-"""Read and check the secrets and certificates that Nova's options and the channels name.
+"""Read and check the secrets and certificates that the options and the channels name.
 
 HAProxy refuses a whole configuration for one bad certificate, so none reaches it unchecked.
 """
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from doorstep.common import syscalls
 from doorstep.common.config import files
-from doorstep.common.config.settings import Nova
+from doorstep.common.config.settings import Issuer, Nova
 from doorstep.common.errors import InputError
 from doorstep.common.model import text
 from doorstep.common.model.channels import Channel, Credentials
@@ -31,6 +31,10 @@ def nova_paths(nova: Nova) -> list[Path]:
     return [path for path in (nova.ca_file or system_bundle(), nova.client_cert, nova.client_key) if path and nova.tls]
 
 
+def issuer_paths(issuer: Issuer | None) -> list[Path]:
+    return [issuer.ca_file or system_bundle(), issuer.host_certificate] if issuer else []
+
+
 def channel_paths(channel: Channel, secrets_dir: Path) -> list[Path]:
     names = [*sorted(channel.secret_names), channel.tls_client_cert]
     return [*(secrets_dir / name for name in names if name), *([_ca_of(channel, secrets_dir)] if channel.tls else [])]
@@ -44,6 +48,11 @@ def for_nova(nova: Nova) -> Credentials:
         ca=None if nova.insecure else authority(nova.ca_file or system_bundle()),
         client=certificate_and_key(*client) if nova.client_cert else None,
     )
+
+
+def for_issuer(issuer: Issuer) -> Credentials:
+    ca_file, certificate = issuer_paths(issuer)
+    return Credentials(ca=authority(ca_file), client=certificate_and_key(certificate))
 
 
 def for_channel(channel: Channel, secrets_dir: Path) -> Credentials:
@@ -106,7 +115,11 @@ def client_context(ca: bytes | None, client: bytes | None) -> ssl.SSLContext:
     if ca is not None:
         context.load_verify_locations(cadata=ca.decode())
     if client is not None:
-        with open(syscalls.memfd_create("certificate"), "wb", buffering=0) as file:
-            file.write(client)
-            context.load_cert_chain(f"/proc/self/fd/{file.fileno()}", password="")
+        load_certificate(context, client)
     return context
+
+
+def load_certificate(context: ssl.SSLContext, pem: bytes) -> None:
+    with open(syscalls.memfd_create("certificate"), "wb", buffering=0) as file:
+        file.write(pem)
+        context.load_cert_chain(f"/proc/self/fd/{file.fileno()}", password="")

@@ -131,6 +131,12 @@ OPTIONS: dict[str, list[Any]] = {
         _policy("boot_seconds", "Seconds that a boot lasts, from the plug of the VM's interface."),
         cfg.ListOpt("aliases", default=[], help="Host names that `refuse_proxied` accepts beside the two addresses."),
     ],
+    "identity": [
+        cfg.StrOpt("issuer", help="The issuer of identity tokens, as `https://NAME:PORT`. If unset, there are none."),
+        cfg.StrOpt("issuer_ca", help="CA file that verifies the issuer. The system's CAs if unset."),
+        cfg.StrOpt("host_certificate", help="This host's certificate and its key. It may not be in `secrets_dir`."),
+        _count("tokens_per_minute", 60, "Requests for an identity token a minute, for each VM. 0 is unlimited."),
+    ],
     "ovs": [
         cfg.StrOpt("ovsdb_connection", help="The local OVSDB. If unset, `db.sock` in `ovs_rundir`."),
     ],
@@ -163,5 +169,20 @@ OPTIONS: dict[str, list[Any]] = {
         _count("base_query_rate_limit", 10, "Requests in the base window.", least=1),
         _seconds("burst_window_duration", 10, "in the burst window."),
         _count("burst_query_rate_limit", 10, "Requests in the burst window.", least=1),
+    ],
+}
+
+# Only `doorstep issuer` reads these, and keystoneauth's options in [neutron] and [nova].
+ISSUER_OPTIONS: dict[str, list[Any]] = {
+    "issuer": [
+        cfg.StrOpt("url", help="Where verifiers find the issuer, as `https://NAME:PORT`. It is each token's `iss`."),
+        cfg.StrOpt("listen", default="0.0.0.0:8443", help="HOST:PORT for hosts and verifiers."),
+        cfg.StrOpt("certificate", help="The issuer's TLS certificate and its key."),
+        cfg.StrOpt("hosts_ca", help="CA file that verifies hosts. Its certificates may speak for the hosts they name."),
+        cfg.ListOpt("denied_hosts", default=[], help="Hosts whose certificates are refused."),
+        cfg.StrOpt("keys_dir", default="/var/lib/doorstep-issuer", help="The signing keys. A first one is made."),
+        _count("rotation_days", 30, "Days for which a key signs. 0 leaves rotation to `--rotate`.", most=3650),
+        cfg.StrOpt("placement_file", help="Says where each instance runs, in place of Neutron and Nova."),
+        cfg.StrOpt("metrics_listen", default="127.0.0.1:9470", help="HOST:PORT for Prometheus metrics, or empty."),
     ],
 }

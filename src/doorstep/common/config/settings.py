@@ -72,6 +72,14 @@ class Southbound:
 
 
 @dataclass(frozen=True, slots=True)
+class Issuer:
+    endpoint: Endpoint
+    ca_file: Path | None
+    host_certificate: Path
+    tokens_per_minute: int
+
+
+@dataclass(frozen=True, slots=True)
 class Settings:
     state_path: Path
     debug: bool
@@ -92,6 +100,7 @@ class Settings:
     user: str | None
     metrics_listen: tuple[str, int] | None
     access_log: Path | None
+    issuer: Issuer | None
     # These keys of [metadata_policy] differ from the defaults.
     policy: Overrides
     aliases: tuple[str, ...]

@@ -69,6 +69,7 @@ class Field(IntEnum):
     HOP_LIMIT = 15
     TOKEN_KEY = 16
     SECOND_TOKEN_KEY = 17
+    OWN_NIC = 18
 
 
 _FIELD_NAMES = [field.name.lower() for field in Field]
@@ -93,6 +94,8 @@ class MapEntry(Identity, frozen=True, kw_only=True):
     # HAProxy reads these as base64. The second is set only while the shared secret is being rotated.
     token_key: str = ""
     second_token_key: str = ""
+    # This is "1" if the hypervisor vouches for the port, and it is no subport. Only then may it get an identity token.
+    own_nic: str = ""
 
     def encode(self) -> str:
         return "|".join([getattr(self, name) or "" for name in _FIELD_NAMES])

@@ -38,3 +38,4 @@ class Resource(StrEnum):
     ACCESS_LOG = "access_log"
     OLD_WORKERS = "old_workers"
     RESOLVER_THREADS = "resolver_threads"
+    IDENTITY_TOKENS = "identity_tokens"

@@ -6,7 +6,7 @@ Every request is examined whatever its policy, so that the counters and the log 
 import re
 from collections.abc import Iterable, Iterator
 
-from doorstep.agent.plan.haproxy import tokens
+from doorstep.agent.plan.haproxy import issuer, tokens
 from doorstep.agent.plan.haproxy.syntax import count, field, section
 from doorstep.common.contracts import paths
 from doorstep.common.contracts.guards import REHEARSED, Guard, Setting, alias_key
@@ -50,7 +50,8 @@ def rules(has_log: bool) -> Iterator[str]:
     yield from _examine_sender()
     yield from tokens.check()
     yield f"acl user_data url -m reg -i '{naming(USER_DATA_NAMES)}'"
-    yield f"http-request set-var(req.secret) bool(1) if asks_token || {{ url -m reg -i '{naming(SECRET_NAMES)}' }}"
+    names_secret = f"{{ url -m reg -i '{naming(SECRET_NAMES)}' }}"
+    yield f"http-request set-var(req.secret) bool(1) if asks_token || {issuer.ASKS} || {names_secret}"
     yield "acl secret var(req.secret) -m found"
     yield from _judge()
     yield "acl refused var(txn.refused) -m found"
@@ -108,10 +109,14 @@ def _is_on(setting: str) -> str:
 def _judge() -> Iterator[str]:
     stopped, off = {each: f"{_is_on(each)} {_STOPS[each]}" for each in _STOPS}, _is_on(Setting.DISABLED)
     conditions = {
-        # Doorstep's own paths stay open, and so must the way to a token where they need one.
-        Guard.ENABLED: [f"{off} !own_path !asks_token", f"asks_token {off} !{_is_on(Guard.TOKENS)}"],
+        # Doorstep's own paths stay open, but for the identity, and so must the way to a token where they need one.
+        Guard.ENABLED: [
+            f"{off} !own_path !asks_token",
+            f"{issuer.ASKS} {off}",
+            f"asks_token {off} !{_is_on(Guard.TOKENS)}",
+        ],
         # As on AWS, no token is sent through a proxy, and a wrong one is refused even where none is needed.
-        Guard.REFUSE_PROXIED: [stopped[Setting.REFUSE_PROXIED], "asks_token forwarded"],
+        Guard.REFUSE_PROXIED: [stopped[Setting.REFUSE_PROXIED], "asks_token forwarded", f"{issuer.ASKS} proxied"],
         Guard.TOKENS: [stopped[Setting.TOKENS_REQUIRED], stopped[Setting.TOKENS_AFTER_BOOT], tokens.IS_WRONG],
         Guard.USER_DATA: [stopped[Setting.USER_DATA_BOOT]],
     }

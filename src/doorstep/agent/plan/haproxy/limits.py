@@ -16,7 +16,7 @@ METADATA_TABLE, CHANNELS_TABLE = "rate0", "channel_connections"
 # In the map of what old workers hold, this key has the time after which the counts are ignored.
 HELD_UNTIL = "until"
 # HAProxy counts how often a VM reached each of these, in a variable of that name.
-COUNTED = Resource.NOVA_PLACES, Resource.CHANNEL_CONNECTIONS, Resource.BACKEND_PORTS
+COUNTED = Resource.NOVA_PLACES, Resource.CHANNEL_CONNECTIONS, Resource.BACKEND_PORTS, Resource.IDENTITY_TOKENS
 
 # It is over a second because a rate is an estimate, in which the last second's requests linger.
 _DELAY_MS = 1200
@@ -82,6 +82,17 @@ def take_place(settings: Settings) -> Iterator[str]:
     yield f"http-request lua.await_place {places} {1000 * settings.timeouts.server} if no_place"
     yield f"http-request {_TOO_MANY} if no_place"
     yield "http-request track-sc2 var(txn.share) table places"
+
+
+def on_identity_request(per_minute: int) -> Iterator[str]:
+    """These lines are for the issuer's backend. Such a request takes no place at Nova, so the last table is free."""
+    if per_minute:
+        yield f"{_TABLE} expire 120s store gpc0_rate(60s)"
+        yield f"http-request track-sc2 {_SHARE}"
+        yield f"acl too_often sc2_gpc0_rate ge {per_minute}"
+        yield f"http-request {count(Resource.IDENTITY_TOKENS)} if too_often"
+        yield f"http-request {_TOO_MANY} if too_often"
+        yield "http-request sc-inc-gpc0(2)"
 
 
 def on_channel_connection(limits: Limits, host_limit: int) -> Iterator[str]:

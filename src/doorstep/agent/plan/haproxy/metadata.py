@@ -1,6 +1,6 @@
 """Write the rules of port 80: limits, identity, and the choice between Nova and the responder."""
 
-from doorstep.agent.plan.haproxy import guards, limits, nova, syntax
+from doorstep.agent.plan.haproxy import guards, issuer, limits, nova, syntax
 from doorstep.agent.plan.haproxy.syntax import LOOK_UP_GUEST, PATIENT, Environment, field, section
 from doorstep.agent.snapshot import Services
 from doorstep.common.config.settings import Settings
@@ -32,6 +32,8 @@ def metadata_sections(services: Services, environment: Environment) -> list[str]
         guards.answers_section(),
         nova.pause_section(environment),
     ]
+    if settings.issuer:
+        sections.append(issuer.issuer_section(settings.issuer, services))
     if not settings.metadata_dir:
         sections.append(section("backend trunks", [timeout, *to_responder]))
         sections += nova.nova_sections(services, environment)
@@ -52,6 +54,7 @@ def _frontend(settings: Settings, environment: Environment) -> str:
         "acl has_body req.hdr(content-length) -m found",
         "acl has_body req.hdr(transfer-encoding) -m found",
         "acl own_path path_beg /doorstep/",
+        issuer.recognise(settings.issuer),
         f"http-request {too_large} if {{ req.hdr_val(content-length) gt {MAX_REQUEST_BYTES} }}",
         # A slow body must not hold one of the places at Nova.
         f"http-request wait-for-body time {settings.timeouts.http_request}s at-least {MAX_REQUEST_BYTES} if has_body",
@@ -63,6 +66,7 @@ def _frontend(settings: Settings, environment: Environment) -> str:
         "timeout tarpit 1s",
         f"http-request tarpit status 503 {_UNAVAILABLE} unless {{ var(txn.guest) -m found }}",
         *guards.rules(has_log=bool(settings.access_log)),
+        *([f"http-request allow if {issuer.ASKS}"] if settings.issuer else []),
         f'http-request return status 404 {_TEXT} string "This port belongs to no instance.\\n"'
         f" if {{ {route} -m str {Route.NO_INSTANCE} }} !own_path",
         *limits.take_place(settings),
@@ -81,6 +85,7 @@ def _frontend(settings: Settings, environment: Environment) -> str:
         *(f"http-error status {status} {_UNAVAILABLE}" for status in (502, 503, 504)),
         "http-after-response set-status 503 if { status 502 504 }",
         guards.TO_ANSWERS,
+        *([f"use_backend {issuer.BACKEND} if {issuer.ASKS}"] if settings.issuer else []),
         "use_backend waiting if own_path { url_param(wait_for_change) -m found }",
         "use_backend responder if own_path",
     ]

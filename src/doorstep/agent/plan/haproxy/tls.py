@@ -18,7 +18,8 @@ def certificate_file(pem: bytes) -> str:
 
 
 def certificate_files(services: Services) -> dict[str, bytes]:
-    credentials = [services.nova_credentials, *(listener.credentials for listener in services.listeners)]
+    credentials = [services.nova_credentials, services.issuer_credentials]
+    credentials += [listener.credentials for listener in services.listeners]
     pems = {pem for each in credentials for pem in (each.ca, each.client) if pem}
     pems.update(pin.ca.encode() for pin in services.nova_pins.values() if pin.ca)
     return {certificate_file(pem): pem for pem in pems}

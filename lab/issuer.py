@@ -1,0 +1,154 @@
+"""Doorstep's issuer of identity tokens, with a CA for it and its hosts, and a verifier that knows only its URL."""
+
+import contextlib
+import http.client
+import json
+import os
+import shutil
+import signal
+import ssl
+from pathlib import Path
+from urllib.parse import urlencode
+
+import jwt
+
+from doorstep.common.contracts import issuance
+from doorstep.common.errors import HostError
+from doorstep.common.system.haproxy_master import Master
+from doorstep.common.system.state import StateDirectory
+from lab import seal
+from lab.agent import COMMAND, write_ini
+from lab.guest import Answer
+from lab.pki import Authority
+from lab.system import run, wait_until
+
+_NOBODY = 65534
+_UNPRIVILEGED = ("setpriv", f"--reuid={_NOBODY}", f"--regid={_NOBODY}", "--clear-groups")
+
+
+def give_name(name, address):
+    """The name resolves everywhere in the seal, and nowhere else."""
+    seal.require()
+    hosts = seal.SCRATCH / "hosts"
+    if not hosts.exists():
+        shutil.copy("/etc/hosts", hosts)
+        run("mount", "--bind", hosts, "/etc/hosts")
+    with hosts.open("a") as file:
+        file.write(f"\n{address} {name}\n")
+
+
+def ask(guest, audience="vault", headers=None, **options):
+    path = f"{issuance.GUEST_PATH}?{urlencode({'audience': audience})}"
+    return guest.request(path, headers={"Metadata": "true", **(headers or {})}, **options)
+
+
+class Issuer:
+    """With an `account`, it asks Neutron and Nova. Otherwise it reads a placement file, which `place` fills."""
+
+    def __init__(self, lab, account=None, start=True):
+        self.lab, self.authority, self.port = lab, Authority(lab), lab.free_port()
+        self.directory = lab.folder(lab.unique("issuer"))
+        self.name, self.metrics_port = f"{self.directory.name}.lab.test", lab.free_port()
+        self.url = f"https://{self.name}:{self.port}"
+        give_name(self.name, lab.address)
+        self.keys_dir = lab.folder(f"{self.directory.name}/keys")
+        os.chown(self.keys_dir, _NOBODY, _NOBODY)
+        self.config_file, self.placement_file = self.directory / "issuer.conf", self.directory / "placement.toml"
+        self.sections = {"neutron": account.options, "nova": account.options} if account else {}
+        self._placed = {}
+        self.place()
+        self.configure(
+            url=self.url,
+            listen=f"{lab.address}:{self.port}",
+            metrics_listen=f"{lab.address}:{self.metrics_port}",
+            certificate=self.certificate(self.name),
+            hosts_ca=self.authority.file,
+            keys_dir=self.keys_dir,
+            placement_file="" if account else self.placement_file,
+        )
+        self.daemon = None
+        if start:
+            self.start()
+
+    def start(self):
+        # Python itself may be installed where only root can read it.
+        may_read = "--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"
+        command = *_UNPRIVILEGED, *may_read, COMMAND, "issuer", "--config-file", self.config_file
+        self.daemon = self.lab.daemon(f"{self.directory.name}-doorstep", *command)
+        self.daemon.wait_until(lambda: self.lab.is_listening(self.metrics_port), "the issuer to listen")
+
+    def stop(self):
+        return self.daemon.stop(signal.SIGTERM)
+
+    def configure(self, **options):
+        self.sections.setdefault("issuer", {}).update(options)
+        write_ini(self.config_file, self.sections)
+
+    def command(self, *words):
+        return run(COMMAND, "issuer", "--config-file", self.config_file, *words, check=False)
+
+    def certificate(self, name, authority=None):
+        """Return one file with a new certificate for the name, and its key."""
+        path = self.directory / f"{self.lab.unique(name)}.pem"
+        path.write_bytes(b"".join(map(Path.read_bytes, (authority or self.authority).issue(name))))
+        return path
+
+    def options_for(self, host_name):
+        """Return what a host's [identity] section needs."""
+        return {"issuer": self.url, "issuer_ca": self.authority.file, "host_certificate": self.certificate(host_name)}
+
+    def enrol(self, doorstep, **options):
+        """Return once that host's HAProxy knows the issuer."""
+        doorstep.configure({"identity": self.options_for(doorstep.host.name) | options})
+        haproxy = Master(StateDirectory(doorstep.state_path))
+
+        def knows_it():
+            with contextlib.suppress(HostError):
+                return f" {self.port} " in haproxy.ask("@1 show servers state issuer")
+
+        wait_until(knows_it, "the host to know the issuer", 60)
+
+    def place(self, *ports, host=None):
+        for port in ports:
+            self._placed[port.instance_id] = (host or port.guest.host).name, port.project_id
+        tables = [
+            f'[instances."{key}"]\nhost = "{on}"\nproject_id = "{of}"\n' for key, (on, of) in self._placed.items()
+        ]
+        draft = self.placement_file.with_suffix(".new")
+        draft.write_text("".join(["[instances]\n", *tables]))
+        draft.replace(self.placement_file)
+
+    def tls(self, certificate=None):
+        context = ssl.create_default_context(cafile=self.authority.file)
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        if certificate:
+            context.load_cert_chain(certificate)
+        return context
+
+    def get(self, path, certificate=None, headers=None):
+        client = http.client.HTTPSConnection(self.name, self.port, timeout=60, context=self.tls(certificate))
+        try:
+            client.request("GET", path, headers=headers or {})
+            response = client.getresponse()
+            return Answer(response.status, response.headers, response.read())
+        finally:
+            client.close()
+
+    def ask_as_host(self, certificate, port_id, instance_id, project_id, network_id):
+        """This is all that root on a hypervisor can send."""
+        headers = {issuance.PORT_HEADER: port_id, issuance.INSTANCE_HEADER: instance_id}
+        headers |= {issuance.PROJECT_HEADER: project_id, issuance.NETWORK_HEADER: network_id}
+        return self.get(f"{issuance.ISSUER_PATH}?audience=vault", certificate, headers)
+
+    def key_set(self):
+        discovered = json.loads(self.get("/.well-known/openid-configuration").body)
+        assert discovered["issuer"] == self.url
+        return json.loads(self.get(discovered["jwks_uri"].removeprefix(self.url)).body)
+
+    def verify(self, token, audience="vault", key_set=None):
+        """Return the token's claims, or raise."""
+        key = jwt.PyJWKSet.from_dict(key_set or self.key_set())[jwt.get_unverified_header(token)["kid"]]
+        return jwt.decode(token, key.key, ["RS256"], audience=audience, issuer=self.url, leeway=5)
+
+    def metrics(self):
+        return run("curl", "--silent", "--fail", f"http://{self.lab.address}:{self.metrics_port}/metrics").stdout
