@@ -11,8 +11,9 @@ import tempfile
 import tomllib
 from pathlib import Path
 
+from lab import conda
 from lab.openstack.install import uv
-from lab.openstack.venvs import CACHE, CHECKOUT
+from lab.openstack.venvs import CHECKOUT
 
 NEWEST = "3.15"
 # No unit test uses these, and they are large or slow to reach a new Python.
@@ -42,15 +43,7 @@ def _newest_python():
     # A version manager's stub is on PATH even when its Python is not selected.
     if found and subprocess.run([found, "-c", ""], capture_output=True, check=False).returncode == 0:
         return found
-    if not (folder / "done").exists():
-        if not shutil.which("micromamba"):
-            sys.exit(f"this needs python{NEWEST} on PATH, or micromamba to install it from conda-forge")
-        print(f"Installing Python {NEWEST} from conda-forge into {folder}", flush=True)
-        shutil.rmtree(folder, ignore_errors=True)
-        channel = "--override-channels", "--channel", "conda-forge"
-        subprocess.run(["micromamba", "create", "-qy", "--prefix", folder, *channel, f"python={NEWEST}"], check=True)
-        (folder / "done").touch()
-    return folder / "bin/python"
+    return conda.install("python", NEWEST)
 
 
 def _test(python, versions, *tests):

@@ -15,6 +15,7 @@ _OPTIONS = ("--verbose", "--exitfirst", "--timeout=1800", "--durations=0", "--du
 _PARTS = {
     "life": "test_life.py",
     "tempest": "test_tempest.py",
+    "identity": "test_identity.py",
     "ml2-ovs": "test_ml2_ovs.py",
 }
 _SHORT = {"short": "test_short.py"}

@@ -22,11 +22,11 @@ FLAVORS = {"small": 256, "larger": 320}
 class WholeCloud:
     """On `ovn` it has two hypervisors, and routers. On `ovs` it has one, and guests sit on the public network."""
 
-    def __init__(self, lab, driver):
+    def __init__(self, lab, driver, keystone_sections=None):
         self.lab = lab
         self.ovn = OvnCentral(lab) if driver == "ovn" else None
         rabbit = RabbitMq(lab) if self.ovn else None
-        self.keystone = Keystone(lab)
+        self.keystone = Keystone(lab, sections=keystone_sections)
         services = self.keystone.add_account("services", "services", ("admin", "service"))
         self.neutron = self._start_neutron(services)
         self.control = ControlPlane(lab, self.keystone, services, rabbit or self.neutron.rabbit)

@@ -75,7 +75,10 @@ def test_a_guest_gets_a_token_that_a_verifier_accepts_by_discovery(site, issuer,
         "sub": f"project:{port.project_id}:instance:{port.instance_id}",
         "aud": "https://vault.example/a?b=c&d",
         **dict(zip(("port_id", "instance_id", "project_id", "network_id"), claim_of(port), strict=True)),
-        "iat": claims["iat"], "nbf": claims["iat"], "exp": claims["iat"] + 600, "jti": claims["jti"],
+        "iat": claims["iat"],
+        "nbf": claims["iat"],
+        "exp": claims["iat"] + 600,
+        "jti": claims["jti"],
     }
     assert issuer.verify(ask(port.guest, family=6).text)["jti"] != claims["jti"]
     [logged] = [line for line in issuer.daemon.output().splitlines() if claims["jti"] in line]

@@ -3,8 +3,11 @@
 import json
 
 from doorstep.common.contracts.devices import BRIDGE, MARKER_PORT
+from lab.issuer import Issuer
+from lab.whole_cloud.tenant import METADATA
 
 META_DATA = "/openstack/latest/meta_data.json"
+IDENTITY = "/doorstep/v1/identity?audience="
 
 
 def user_data(word, then=""):
@@ -58,3 +61,15 @@ def migrate(admin, server):
     assert server.host != source
     server.wait_ssh()
     assert boot_id(server) == boot
+
+
+def add_issuer(cloud):
+    issuer = Issuer(cloud.lab, cloud.keystone.add_account("doorstep", "services", ("admin",)))
+    for doorstep in cloud.doorsteps.values():
+        issuer.enrol(doorstep, tokens_per_minute=0)
+    return issuer
+
+
+def identity_token(server, audience):
+    """A busy machine can keep the issuer from its first answer, for which curl tries again."""
+    return server.ssh(f"curl -fsS --retry 5 -H 'Metadata: true' '{METADATA}{IDENTITY}{audience}'").stdout

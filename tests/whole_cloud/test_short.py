@@ -12,4 +12,9 @@ def test_a_server_boots_from_doorstep_and_is_served_after_a_live_migration(cloud
     checks.migrate(User(cloud, cloud.keystone.admin), server)
     checks.assert_reads_own_data(server)
     checks.wait_served_only_by(cloud, server.port["id"], server.host)
+    claims = (issuer := checks.add_issuer(cloud)).verify(checks.identity_token(server, "vault"))
+    assert claims["sub"] == f"project:{server.tenant.project_id}:instance:{server.id}"
+    claim = [claims[name] for name in ("port_id", "instance_id", "project_id", "network_id")]
+    (former,) = cloud.doorsteps.keys() - {server.host}
+    assert issuer.ask_as_host(issuer.certificate(former), *claim).status == 403
     checks.assert_hosts_are_well(cloud)
