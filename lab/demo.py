@@ -1,4 +1,4 @@
-"""Two guests with one address, each served its own metadata; a channel; a trunk; guards; and a shell."""
+"""Two guests with one address, each served its own metadata; a channel; a trunk; guards; a token; a shell."""
 
 import argparse
 import contextlib
@@ -11,6 +11,7 @@ from lab.clouds import OvnCloud
 from lab.deployment import channels_toml
 from lab.guards import EVERY_GUARD, TOKEN, TOKEN_PATH, TTL
 from lab.guest_setups import add_pod
+from lab.issuer import Issuer, ask
 from lab.site import Lab
 from lab.system import inside, wait_until
 from lab.upstream import Upstream
@@ -89,6 +90,16 @@ def demo(lab, offer_shell):
     show("container", pod, f"curl -s {URL}/latest/meta-data/hostname")
     show("container", pod, f"curl -s -m 1 {URL}/latest/user-data || echo no answer")
     show("red", red, f"curl -s {URL}/latest/user-data")
+
+    heading("Red proves who it is, with a token that the cloud's issuer signs")
+    issuer = Issuer(lab, start=False)
+    issuer.place(red)
+    issuer.start()
+    issuer.enrol(doorstep)
+    show("red", red, "doorstep-guest identity --audience vault | cut -c1-60")
+    claims = issuer.verify(ask(red.guest).text)
+    print(f"A verifier that knows only {issuer.url} accepts it:", flush=True)
+    print(*(f"  {name}: {claims[name]}" for name in ("sub", "aud", "port_id")), sep="\n", flush=True)
 
     heading("On the hypervisor")
     print(f"host$ doorstep status\n{doorstep.command('status').stdout.rstrip()}", flush=True)

@@ -42,15 +42,20 @@ def ask(guest, audience="vault", headers=None, **options):
     return guest.request(path, headers={"Metadata": "true", **(headers or {})}, **options)
 
 
+def claim_headers(port_id, instance_id, project_id, network_id):
+    headers = {issuance.PORT_HEADER: port_id, issuance.INSTANCE_HEADER: instance_id}
+    return headers | {issuance.PROJECT_HEADER: project_id, issuance.NETWORK_HEADER: network_id}
+
+
 class Issuer:
     """With an `account`, it asks Neutron and Nova. Otherwise it reads a placement file, which `place` fills."""
 
-    def __init__(self, lab, account=None, start=True):
+    def __init__(self, lab, account=None, start=True, address=None):
         self.lab, self.authority, self.port = lab, Authority(lab), lab.free_port()
         self.directory = lab.folder(lab.unique("issuer"))
         self.name, self.metrics_port = f"{self.directory.name}.lab.test", lab.free_port()
         self.url = f"https://{self.name}:{self.port}"
-        give_name(self.name, lab.address)
+        give_name(self.name, address or lab.address)
         self.keys_dir = lab.folder(f"{self.directory.name}/keys")
         os.chown(self.keys_dir, _NOBODY, _NOBODY)
         self.config_file, self.placement_file = self.directory / "issuer.conf", self.directory / "placement.toml"
@@ -125,8 +130,20 @@ class Issuer:
             context.load_cert_chain(certificate)
         return context
 
+    def connect(self, certificate=None):
+        return http.client.HTTPSConnection(self.name, self.port, timeout=60, context=self.tls(certificate))
+
+    def wait(self):
+        """Wait for an issuer that something else has started at this one's address."""
+
+        def answers():
+            with contextlib.suppress(OSError):
+                return self.key_set()
+
+        wait_until(answers, "the issuer to answer", 180, 0.5)
+
     def get(self, path, certificate=None, headers=None):
-        client = http.client.HTTPSConnection(self.name, self.port, timeout=60, context=self.tls(certificate))
+        client = self.connect(certificate)
         try:
             client.request("GET", path, headers=headers or {})
             response = client.getresponse()
@@ -134,11 +151,9 @@ class Issuer:
         finally:
             client.close()
 
-    def ask_as_host(self, certificate, port_id, instance_id, project_id, network_id):
+    def ask_as_host(self, certificate, *claim, **named):
         """This is all that root on a hypervisor can send."""
-        headers = {issuance.PORT_HEADER: port_id, issuance.INSTANCE_HEADER: instance_id}
-        headers |= {issuance.PROJECT_HEADER: project_id, issuance.NETWORK_HEADER: network_id}
-        return self.get(f"{issuance.ISSUER_PATH}?audience=vault", certificate, headers)
+        return self.get(f"{issuance.ISSUER_PATH}?audience=vault", certificate, claim_headers(*claim, **named))
 
     def key_set(self):
         discovered = json.loads(self.get("/.well-known/openid-configuration").body)

@@ -11,6 +11,13 @@ def pss_mib(pids):
     return sum(int(found[1]) for text in texts if (found := re.search(r"^Pss: +(\d+)", text, re.MULTILINE))) / 1024
 
 
+def rss_mib(pids):
+    """Unlike PSS, this counts libraries in full, as on a machine where nothing else loads them."""
+    return (
+        sum(int(Path(f"/proc/{pid}/statm").read_text().split()[1]) for pid in pids) * os.sysconf("SC_PAGESIZE") / 2**20
+    )
+
+
 def cpu_seconds(pids):
     """With that of the children that they have waited for."""
     return sum(map(_cpu_seconds, pids))

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from doorstep.cli.diagnosis.configuration import NO_EFFECT
 from doorstep.cli.sample_config import default_of, sample
-from doorstep.common.config.options import OPTIONS
+from doorstep.common.config.options import ISSUER_OPTIONS, OPTIONS
 
 ROOT = Path(__file__).resolve().parent.parent
 INTRODUCTION = """\
@@ -35,7 +35,7 @@ its values together 16 references such as `$state_path`.
 
 def reference():
     lines = [INTRODUCTION]
-    for section, options in OPTIONS.items():
+    for section, options in (OPTIONS | ISSUER_OPTIONS).items():
         lines += [f"## [{section}]", "", "| Option | Default | Meaning |", "|---|---|---|"]
         for option in options:
             default = f"`{default_of(option)}`" if default_of(option) else ""

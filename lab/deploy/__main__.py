@@ -13,7 +13,7 @@ from lab.deploy.artifacts import Artifacts
 from lab.deploy.roots import FOLDER, HOST, WORKSTATION
 from lab.system import wait_until
 
-RUNS = ("package", "fleet", "containers", "release")
+RUNS = ("package", "fleet", "containers", "release", "issuer")
 
 
 def _cgroups():
@@ -27,9 +27,9 @@ def _build(artifacts, runs):
     artifacts.copy_source()
     artifacts.build_packages()
     artifacts.lint()
-    if {"containers", "release"} & set(runs):
+    if {"containers", "release", "issuer"} & set(runs):
         artifacts.build_wheels()
-    if "containers" in runs:
+    if {"containers", "issuer"} & set(runs):
         artifacts.build_images()
     if "release" in runs:
         artifacts.add_older_python()

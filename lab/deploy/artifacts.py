@@ -44,7 +44,7 @@ class Artifacts:
             self._shell(f"packages of {version} commit", f"{version}/packaging/build-deb debs/{version}")
 
     def lint(self):
-        self._shell("lintian", "lintian --allow-root --fail-on error,warning debs/this/*.deb")
+        self._shell("lintian", "lintian --allow-root --fail-on error,warning debs/this/*.deb debs/this/issuer/*.deb")
         self._shell("ansible-lint", "cd this/packaging/ansible && ansible-lint --offline --strict --profile production")
 
     def build_wheels(self):
@@ -55,7 +55,7 @@ class Artifacts:
             self._shell(f"wheel of {version} commit", f"{wheel} --no-deps -w wheels/{version} ./{version}")
         self._shell(
             "the wheel's libraries",
-            f"{wheel} -c this/requirements-dev.txt -w wheels/libraries wheels/this/*.whl"
+            f"{wheel} -c this/requirements-dev.txt -w wheels/libraries $(echo wheels/this/*.whl)[issuer]"
             " && rm wheels/libraries/doorstep-*",
         )
 

@@ -14,6 +14,7 @@ from lab.ovn import OvnCentral
 from lab.system import run, wait_until
 from lab.traffic import META_DATA, Poller
 
+OFFLINE = "--no-index", "--find-links=/srv/wheels/libraries"
 _PLAYBOOKS = "/srv/this/packaging/ansible"
 _SSH = "-o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null -o ControlMaster=auto -o ControlPersist=20"
 
@@ -92,7 +93,7 @@ class Site:
             "ansible_python_interpreter": "/usr/bin/python3",
         }
         group = {"hosts": {host.name: {"ansible_host": host.address} for host in hosts}, "vars": connection | variables}
-        (self.work / "inventory.json").write_text(json.dumps({"doorstep": group}))
+        (self.work / "inventory.json").write_text(json.dumps({"doorstep": group, "doorstep_issuers": group}))
         command = "ansible-playbook", "-i", "/srv/inventory.json", f"{_PLAYBOOKS}/{playbook}.yml", *words
         done = self._on_workstation(*command, check=False)
         if bool(done.returncode) != fails:

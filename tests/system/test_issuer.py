@@ -16,7 +16,7 @@ from doorstep.guest.join import single_file
 from lab.clouds.base import new_id
 from lab.deployment import Deployment
 from lab.guards import Wiretap, refuser, token_of
-from lab.issuer import Issuer, ask
+from lab.issuer import Issuer, ask, claim_headers
 from lab.pki import Authority
 from lab.prometheus import scrape, value
 from lab.site import Lab
@@ -65,7 +65,6 @@ def claim_of(port):
     return port.id, port.instance_id, port.project_id, port.network.id
 
 
-@pytest.mark.core
 def test_a_guest_gets_a_token_that_a_verifier_accepts_by_discovery(site, issuer, port):
     answer = ask(port.guest, "https://vault.example/a?b=c&d")
     claims = issuer.verify(answer.text, "https://vault.example/a?b=c&d")
@@ -116,8 +115,7 @@ def test_a_request_needs_the_header_and_one_plain_audience(site, issuer, port):
 
 def test_a_guest_cannot_speak_for_its_neighbour(site, issuer, port):
     victim = boot(site, issuer)
-    names = "X-Doorstep-Port", "X-Doorstep-Instance", "X-Doorstep-Project", "X-Doorstep-Network"
-    forged = ask(port.guest, headers=dict(zip(names, claim_of(victim), strict=True)))
+    forged = ask(port.guest, headers=claim_headers(*claim_of(victim)))
     assert issuer.verify(forged.text)["instance_id"] == port.instance_id
     unvouched = site.boot(vouched=False, instance_id=victim.instance_id)
     subport = site.cloud.add_subport(victim, site.cloud.network(), 7)

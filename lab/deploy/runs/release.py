@@ -10,7 +10,7 @@ from lab.backends import Echo
 from lab.clouds.base import new_id, new_mac
 from lab.deploy.host import STOCK, STOCK_FILE
 from lab.deploy.inspection import expect_no_trace, installed_version, pids
-from lab.deploy.site import expect, server_of, wait_healthy
+from lab.deploy.site import OFFLINE, expect, server_of, wait_healthy
 from lab.guest import Guest
 from lab.openstack.neutron import Neutron
 from lab.openstack.nova import Nova
@@ -18,11 +18,10 @@ from lab.openstack.ovs_agent import plug
 from lab.system import wait_until
 
 _CHANNEL, _OPEN = "external_service_channel", "external_service_channels"
-_OFFLINE = "--no-index", "--find-links=/srv/wheels/libraries"
 # This is how that release was installed.
 _INSTALL = f"""
 /srv/python/bin/python -m venv /opt/doorstep
-/opt/doorstep/bin/pip install {" ".join(_OFFLINE)} /srv/wheels/released/*.whl
+/opt/doorstep/bin/pip install {" ".join(OFFLINE)} /srv/wheels/released/*.whl
 ln -s /opt/doorstep/bin/doorstep /usr/local/bin/
 install -D -m 600 {STOCK_FILE} /etc/doorstep/doorstep.conf
 systemd-sysusers /opt/doorstep/share/doorstep/doorstep.sysusers
@@ -115,7 +114,7 @@ def main(site, _short):
     for vm in (*vms, _plain_vm(site, plain, cloud.nova)):
         site.poll(vm)
     [wheel] = site.artifacts.files("wheels/this/*.whl")
-    by_wheel = {"doorstep_method": "wheel", "doorstep_wheel": wheel, "doorstep_pip_arguments": _OFFLINE}
+    by_wheel = {"doorstep_method": "wheel", "doorstep_wheel": wheel, "doorstep_pip_arguments": OFFLINE}
 
     def upgrade(host, **variables):
         responder, slots = pids(host, "responder"), _slots(host)

@@ -15,6 +15,9 @@ from doorstep.issuer.settings import host_name
 from doorstep.issuer.verdicts import THREADS, Claim, UnavailableError
 
 Record = Mapping[str, Any]
+_SERVER_HOST = "OS-EXT-SRV-ATTR:host"
+# Only in a live migration does a guest run before Nova has named its host.
+_MOVING = "migrating"
 
 
 class Cloud:
@@ -30,7 +33,11 @@ class Cloud:
         if objection := port_objection(claim, port):
             return objection
         server = _get(self._nova, f"/servers/{claim.instance_id}", "server")
-        return "Nova has no such instance" if server is None else server_objection(claim, server)
+        if server is None:
+            return "Nova has no such instance"
+        if _SERVER_HOST not in server:
+            raise UnavailableError(f"the account in [nova] may not read {_SERVER_HOST}")
+        return server_objection(claim, server)
 
 
 def port_objection(claim: Claim, port: Record) -> str | None:
@@ -49,9 +56,8 @@ def port_objection(claim: Claim, port: Record) -> str | None:
 def server_objection(claim: Claim, server: Record) -> str | None:
     if server["tenant_id"] != claim.project_id:
         return "the instance is in another project than the port"
-    # While Nova is moving an instance, it names the new host later than Neutron does.
-    host, is_busy = server.get("OS-EXT-SRV-ATTR:host", ""), server.get("OS-EXT-STS:task_state")
-    if host != "" and not is_busy and host_name(host or "") not in claim.hosts:
+    is_moving = server.get("OS-EXT-STS:task_state") == _MOVING
+    if not is_moving and host_name(server[_SERVER_HOST] or "") not in claim.hosts:
         return "Nova does not run the instance on this host"
     return None
 

@@ -12,6 +12,10 @@ doorstep_stock_service: neutron-ovn-metadata-agent
 doorstep_stock_files: []
 doorstep_options: {}
 
+doorstep_issuer_options: {}
+doorstep_issuer_files: []
+doorstep_issuer_volumes: []
+
 doorstep_allow_loss: false
 doorstep_wait: 120
 doorstep_purge: false

@@ -42,18 +42,21 @@
   loop: "{{ doorstep_parts }}"
   register: doorstep_listed
 
-- name: Install the quadlets, their target and the command
+- name: Install the quadlets
+  ansible.builtin.copy:
+    src: container/doorstep-{{ item }}.container
+    dest: "{{ doorstep_quadlets }}/"
+    mode: "0644"
+  loop: "{{ doorstep_parts }}"
+  register: doorstep_copied
+
+- name: Install their target and the command
   ansible.builtin.copy:
     src: container/{{ item.name }}
-    dest: "{{ item.folder | default(doorstep_quadlets) }}/{{ item.name }}"
+    dest: "{{ item.folder }}/{{ item.name }}"
     mode: "{{ item.mode | default('0644') }}"
-  loop:
-    - name: doorstep-agent.container
-    - name: doorstep-proxy.container
-    - name: doorstep-responder.container
-    - { name: doorstep.target, folder: /etc/systemd/system }
-    - { name: doorstep, folder: /usr/local/bin, mode: "0755" }
-  register: doorstep_copied
+  loop: "{{ doorstep_container_extras }}"
+  register: doorstep_added
 
 - name: Have systemd read them
   ansible.builtin.systemd_service:
@@ -61,4 +64,4 @@
 
 - name: Note a change
   ansible.builtin.set_fact:
-    doorstep_changed: "{{ [doorstep_pulled, doorstep_listed, doorstep_copied] | select('changed') | list | length > 0 }}"
+    doorstep_changed: "{{ [doorstep_pulled, doorstep_listed, doorstep_copied, doorstep_added] | select('changed') | list | length > 0 }}"

@@ -10,7 +10,7 @@
 
 - name: Make the account
   ansible.builtin.user:
-    name: doorstep
+    name: "{{ doorstep_account }}"
     system: true
     create_home: false
     shell: /usr/sbin/nologin
@@ -22,7 +22,7 @@
 
 - name: Install the wheel
   ansible.builtin.command:
-    argv: "{{ ['/opt/doorstep/bin/pip', 'install'] + doorstep_pip_arguments + doorstep_staged }}"
+    argv: "{{ ['/opt/doorstep/bin/pip', 'install'] + doorstep_pip_arguments + [doorstep_staged[0] ~ doorstep_extra] }}"
   register: doorstep_installed
   changed_when: "'Successfully installed' in doorstep_installed.stdout"
 
@@ -37,8 +37,8 @@
 
     - name: Copy the unit
       ansible.builtin.copy:
-        src: /opt/doorstep/share/doorstep/systemd/doorstep-agent.service
-        dest: /etc/systemd/system/doorstep-agent.service
+        src: /opt/doorstep/share/doorstep/systemd/doorstep-{{ doorstep_parts[0] }}.service
+        dest: /etc/systemd/system/doorstep-{{ doorstep_parts[0] }}.service
         remote_src: true
         mode: "0644"
       register: doorstep_unit_copied

@@ -1,0 +1,63 @@
+"""What one issuer process can do."""
+
+import re
+import statistics
+import time
+
+from benchmarks.tools import UNLIMITED, Table, ms
+from doorstep.common.contracts.issuance import GUEST_PATH, ISSUER_PATH
+from doorstep.issuer.verdicts import MOST_VERDICTS
+from lab.clouds.base import new_id
+from lab.deployment import Deployment
+from lab.guest import METADATA
+from lab.instant import InstantUpstream
+from lab.issuer import Issuer, ask, claim_headers
+from lab.site import Lab
+from lab.system import wait_until
+from lab.usage import cpu_seconds, rss_mib
+
+
+def _rate(guest):
+    url = f"http://{METADATA[4]}{GUEST_PATH}?audience=vault"
+    output = guest.run("wrk", "-t1", "-c8", "-d2s", "-H", "Metadata: true", url).stdout
+    if "Non-2xx" in output:
+        raise RuntimeError(f"requests were refused:\n{output}")
+    return float(re.search(r"Requests/sec: +([\d.]+)", output)[1])
+
+
+def _timed(request):
+    started = time.monotonic()
+    if (answer := request()).status != 200:
+        raise RuntimeError(f"no token: {answer.text}")
+    return time.monotonic() - started
+
+
+def _fill_verdicts(issuer, certificate, port):
+    client = issuer.connect(certificate)
+    for _ in range(MOST_VERDICTS):
+        headers = claim_headers(new_id(), port.instance_id, port.project_id, port.network.id)
+        client.request("GET", f"{ISSUER_PATH}?audience=vault", headers=headers)
+        client.getresponse().read()
+    client.close()
+
+
+def run(_plot):
+    table = Table(("Measure", "Result"))
+    with Lab() as lab:
+        site, issuer = Deployment(lab, "ovn", InstantUpstream(lab), **UNLIMITED), Issuer(lab)
+        issuer.enrol(site.doorstep, tokens_per_minute=0)
+        issuer.place(port := site.boot())
+        wait_until(lambda: ask(port.guest).status == 200, "a first token")
+        table.add("Tokens a second", f"{statistics.median(_rate(port.guest) for _ in range(5)):,.0f}")
+        waits = sorted(_timed(lambda: ask(port.guest)) for _ in range(1000))
+        table.add("A guest's wait for a token: median, p99", f"{ms(waits[500])}, {ms(waits[990])}")
+
+        certificate, pids = issuer.certificate(site.host.name), [issuer.daemon.pid]
+        claim, before = (port.id, port.instance_id, port.project_id, port.network.id), cpu_seconds(pids)
+        for _ in range(200):
+            _timed(lambda: issuer.ask_as_host(certificate, *claim))
+        table.add("The issuer's CPU for a token on a new TLS connection", ms((cpu_seconds(pids) - before) / 200))
+        table.add("The issuer's memory (RSS)", f"{rss_mib(pids):.0f} MiB")
+        _fill_verdicts(issuer, certificate, port)
+        table.add(f"The same with {MOST_VERDICTS:,} verdicts, the most that it keeps", f"{rss_mib(pids):.0f} MiB")
+    return table
