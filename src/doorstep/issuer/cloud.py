@@ -16,8 +16,8 @@ from doorstep.issuer.verdicts import THREADS, Claim, UnavailableError
 
 Record = Mapping[str, Any]
 _SERVER_HOST = "OS-EXT-SRV-ATTR:host"
-# Only in a live migration does a guest run before Nova has named its host.
-_MOVING = "migrating"
+# In a live migration and an evacuation, a guest runs before Nova has named its new host.
+_MOVING = ("migrating", "rebuild_spawning")
 
 
 class Cloud:
@@ -56,7 +56,7 @@ def port_objection(claim: Claim, port: Record) -> str | None:
 def server_objection(claim: Claim, server: Record) -> str | None:
     if server["tenant_id"] != claim.project_id:
         return "the instance is in another project than the port"
-    is_moving = server.get("OS-EXT-STS:task_state") == _MOVING
+    is_moving = server.get("OS-EXT-STS:task_state") in _MOVING
     if not is_moving and host_name(server[_SERVER_HOST] or "") not in claim.hosts:
         return "Nova does not run the instance on this host"
     return None
