@@ -38,7 +38,6 @@ def _lowest_versions():
 
 
 def _newest_python():
-    folder = CACHE / f"python{NEWEST}"
     found = shutil.which(f"python{NEWEST}")
     # A version manager's stub is on PATH even when its Python is not selected.
     if found and subprocess.run([found, "-c", ""], capture_output=True, check=False).returncode == 0:
