@@ -64,13 +64,13 @@ def server_objection(claim: Claim, server: Record) -> str | None:
 
 def _get(adapter: Any, path: str, kind: str) -> Record | None:
     try:
-        record: Record = adapter.get(path, log=False).json()[kind]
-    except exceptions.NotFound as error:
-        # A wrong endpoint, or Keystone, can answer 404 too, and says nothing about the guest.
-        if path.rpartition("/")[2] not in str(error):
-            raise UnavailableError(f"the {adapter.service_type} service: {error}") from None
-        return None
-    except (exceptions.ClientException, ValueError, KeyError, TypeError) as error:
+        answer = adapter.get(path, log=False, raise_exc=False)
+        # A wrong endpoint answers 404 too, but does not name what is missing, and says nothing about the guest.
+        if answer.status_code == 404 and path.rpartition("/")[2] in answer.text:
+            return None
+        answer.raise_for_status()
+        record: Record = answer.json()[kind]
+    except (exceptions.ClientException, requests.RequestException, ValueError, KeyError, TypeError) as error:
         raise UnavailableError(f"the {adapter.service_type} service: {error}") from None
     return record
 

@@ -4,4 +4,4 @@ from pathlib import Path
 
 
 def enabled(folder: Path = Path("/etc/systemd/system")) -> list[str]:
-    return sorted({link.name for link in folder.glob("*.wants/doorstep[-.]*")})
+    return sorted({link.name for link in folder.glob("*.wants/doorstep[-.]*")} - {"doorstep-issuer.service"})
