@@ -3,6 +3,7 @@
 Each is set up by the manual's own recipe. `python -m lab.whole_cloud.verifiers` installs Vault.
 """
 
+import json
 import re
 import secrets
 
@@ -11,7 +12,7 @@ from lab.openstack.venvs import CHECKOUT
 from lab.system import run
 
 _VAULT = "vault", "2.0"
-_MODULES = "mpm_event authn_core authz_core authz_user proxy proxy_http auth_openidc"
+_MODULES = "mpm_event authn_core authz_core authz_user headers proxy proxy_http auth_openidc"
 _MANUAL = CHECKOUT / "docs/identity.md"
 
 
@@ -25,7 +26,7 @@ def recipe(start, issuer=None, project_id="PROJECT_ID"):
         "/etc/pki/ca.pem": str(issuer.authority.file),
         "PROJECT_ID": project_id,
     }
-    return re.sub("|".join(map(re.escape, values)), lambda found: values[found[0]], block)
+    return re.sub(rf"(?<!_)(?:{'|'.join(map(re.escape, values))})", lambda found: values[found[0]], block)
 
 
 class Vault:
@@ -56,6 +57,16 @@ def apache_before(keystone, issuer, lab):
     daemon = lab.daemon("apache", "apache2", "-d", folder, "-f", folder / "apache.conf", "-DFOREGROUND")
     daemon.wait_until(lambda: lab.is_listening(port), "Apache to listen")
     return f"http://{lab.address}:{port}/v3"
+
+
+def forge_subject(url, issuer, subject):
+    """Send Keystone the headers that Apache would, on a path that Apache does not guard. Return the status."""
+    request = {"methods": ["openid"], "openid": {"identity_provider": "doorstep", "protocol": "openid"}}
+    headers = "Content-Type: application/json", f"OIDC-iss: {issuer.url}", f"OIDC-sub: {subject}"
+    options = "--silent", "--output", "/dev/null", "--write-out", "%{http_code}", *(f"-H{each}" for each in headers)
+    return int(
+        run("curl", *options, "--data", json.dumps({"auth": {"identity": request}}), f"{url}/auth/tokens").stdout
+    )
 
 
 if __name__ == "__main__":

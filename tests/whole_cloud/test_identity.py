@@ -16,7 +16,7 @@ from lab.site import Lab
 from lab.system import ip, run
 from lab.whole_cloud.cloud import WholeCloud
 from lab.whole_cloud.tenant import METADATA, Tenant, User
-from lab.whole_cloud.verifiers import Vault, apache_before, recipe
+from lab.whole_cloud.verifiers import Vault, apache_before, forge_subject, recipe
 from tests.whole_cloud import checks
 
 POLL = f"""while :; do
@@ -170,7 +170,7 @@ def test_a_guest_with_no_stored_credential_lists_its_projects_servers(cloud, iss
     host.vsctl("add-port", "br-int", guest.tap, "--", "set", "Interface", guest.tap, *names)
     guest.wait_served(within=300)
 
-    path = f"{NEUTRON.path}/bin:{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
+    path = f"{os.path.dirname(sys.executable)}:{NEUTRON.path}/bin:{os.environ['PATH']}"
     env = {"PATH": path, "OS_AUTH_URL": url, "HOME": str(cloud.lab.folder("empty"))}
     script = recipe("export OS_AUTH_TYPE", issuer, project)
     listing = guest.run("bash", "-ec", script, env=env, timeout=600).stdout
@@ -179,6 +179,9 @@ def test_a_guest_with_no_stored_credential_lists_its_projects_servers(cloud, iss
         other = script.replace("$(doorstep-guest identity --audience keystone)", token)
         refused = guest.run("bash", "-ec", other, env=env, timeout=600, check=False)
         assert (refused.returncode, "401" in refused.stderr) == (1, True), refused.stderr
+
+    subject = f"project:{project}:instance:{red.id}"
+    assert [forge_subject(each, issuer, subject) for each in (url, cloud.keystone.url)] == [401, 201]
 
     # With Nova away the issuer cannot judge, and says so.
     cloud.control.nova.server.stop()
