@@ -20,7 +20,7 @@ def main(site, _short):
         expect_no_trace(host)
         site.play("issuer", [host], **variables)
         token = _token(issuer)
-        owner = host.shell("ps -o user:32= -p $(pgrep -n -f 'doorstep issuer --config-file')")
+        owner = host.shell("ps -o user:32= -p $(pgrep -n -f 'bin/[d]oorstep issuer')")
         expect(owner, "doorstep-issuer", "the issuer's account")
         site.expect_no_change("issuer", [host], **variables)
 
