@@ -66,11 +66,11 @@ class Watch:
 class StockHost:
     """A host whose guest Neutron's own agent serves, with Doorstep configured but not started."""
 
-    def __init__(self, lab, program):
+    def __init__(self, lab, program, **options):
         self.cloud = CLOUDS["ovn"](lab)
         self.host, self.nova = self.cloud.host, Upstream(lab)
         self.port = self.cloud.boot(self.cloud.network("10.0.0.0/24"))
-        self.stock = StockAgent(self.host, self.nova, self.cloud.ovn, program=program)
+        self.stock = StockAgent(self.host, self.nova, self.cloud.ovn, program=program, **options)
         self.doorstep = self.cloud.doorstep(nova=self.nova, start=False)
         self.port.guest.wait_served(within=120, timeout=5)
 

@@ -16,7 +16,7 @@ class StockAgent:
     Run one at a time in a seal: each removes every ovnmeta-* namespace that it does not need itself.
     """
 
-    def __init__(self, host, nova, ovn, workers=0, program="neutron-ovn-agent", wait=True):
+    def __init__(self, host, nova, ovn, workers=0, program="neutron-ovn-agent", wait=True, root_helper="env"):
         self.host = host
         self.directory = host.lab.folder(f"{host.name}/stock-agent")
         self.config_file = self.directory / "agent.ini"
@@ -28,7 +28,7 @@ class StockAgent:
                 "metadata_proxy_shared_secret": SECRET,
                 "metadata_workers": workers,
             },
-            "agent": {"extensions": "metadata", "root_helper": "env"},
+            "agent": {"extensions": "metadata", "root_helper": root_helper},
             "oslo_concurrency": {"lock_path": self.directory / "lock"},
             "ovs": {"ovsdb_connection": host.ovsdb},
             "ovn": {"ovn_nb_connection": ovn.nb, "ovn_sb_connection": ovn.sb},

@@ -1,6 +1,7 @@
 """From Neutron's real agents to Doorstep and back, and `cleanup`."""
 
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -36,7 +37,11 @@ def footprint(site):
 
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_takeover_and_rollback(lab, program):
-    site = StockHost(lab, program)
+    # While the first file exists, the stock agent is stuck between claiming a port and starting its proxy.
+    gate, stuck, helper = (lab.directory / name for name in ("gate", "stuck", "root-helper"))
+    waiting = f"while [ -e {gate} ]; do touch {stuck}; sleep 0.1; done"
+    helper.write_text(f'case " $* " in *" haproxy "*) {waiting} ;; esac\nexec env "$@"\n')
+    site = StockHost(lab, program, root_helper=f"sh {helper}")
     doorstep, [namespace] = site.doorstep, site.stock.namespaces()
     [proxy] = processes_in(namespace)
 
@@ -87,8 +92,17 @@ def test_takeover_and_rollback(lab, program):
     assert "--start" in doorstep.command("rollback").stderr
     assert "has not attached" in doorstep.command("rollback", "--start", "true", "--wait", "0").stderr
 
-    with Watch(site.port) as watch:
-        done = site.roll_back()
+    gate.touch()
+    with Watch(site.port) as watch, ThreadPoolExecutor(1) as beside:
+        rolling_back = beside.submit(site.roll_back)
+        try:
+            wait_until(stuck.exists, "the stock agent to claim the port", 100)
+            answered = len(watch.answered_at)
+            wait_until(lambda: len(watch.answered_at) > answered + 20, "Doorstep to serve meanwhile", 60)
+            assert not site.is_served_by_stock()
+        finally:
+            gate.unlink()
+        done = rolling_back.result()
         assert done.returncode == 0, done.stdout + done.stderr
     assert not watch.wrong
     assert site.is_served_by_stock()

@@ -26,11 +26,15 @@ class Leftover:
     namespace: str | None
 
 
+def of_network(network_id: str) -> Leftover:
+    return Leftover(f"tap{network_id[:10]}0", _PREFIX + network_id)
+
+
 def find(switch: Switch, holders: Iterable[str] = ()) -> list[Leftover]:
     """`holders` are interfaces that are known to carry a metadata port."""
     found: dict[str, str | None] = dict.fromkeys(name for name in holders if name in switch.interfaces)
     for path in netns.DIRECTORY.glob(f"{_PREFIX}*"):
-        interface = f"tap{path.name.removeprefix(_PREFIX)[:10]}0"
+        interface = of_network(path.name.removeprefix(_PREFIX)).interface
         on_switch = switch.interfaces.get(interface)
         if links.exists(interface) if on_switch is None else not on_switch.vm_id:
             found[interface] = path.name
