@@ -1,8 +1,10 @@
 """What one issuer process can do."""
 
+import json
 import re
 import statistics
 import time
+from types import SimpleNamespace
 
 from benchmarks.tools import UNLIMITED, Table, ms
 from doorstep.common.contracts.issuance import GUEST_PATH, ISSUER_PATH
@@ -14,6 +16,7 @@ from lab.instant import InstantUpstream
 from lab.issuer import Issuer, ask, claim_headers
 from lab.site import Lab
 from lab.system import wait_until
+from lab.upstream import Upstream
 from lab.usage import cpu_seconds, rss_mib
 
 
@@ -41,6 +44,23 @@ def _fill_verdicts(issuer, certificate, port):
     client.close()
 
 
+def _lookup_cpu(lab, port, count=200):
+    """Return the issuer's CPU time for a token whose verdict is not kept. A stand-in answers for Neutron and Nova."""
+    found = {"binding:host_id": "hv1", "device_owner": "compute:nova", "device_id": port.instance_id}
+    found |= {"project_id": port.project_id, "network_id": port.network.id}
+    body = json.dumps({"port": found, "server": {"tenant_id": port.project_id, "OS-EXT-SRV-ATTR:host": "hv1"}}).encode()
+    cloud = Upstream(lab)
+    cloud.script = lambda _: (200, {}, body)
+    account = SimpleNamespace(
+        options={"auth_type": "none", "endpoint_override": f"http://{cloud.address}:{cloud.port}"}
+    )
+    issuer = Issuer(lab, account)
+    certificate, before = issuer.certificate("hv1"), cpu_seconds([issuer.daemon.pid])
+    for _ in range(count):
+        _timed(lambda: issuer.ask_as_host(certificate, new_id(), port.instance_id, port.project_id, port.network.id))
+    return (cpu_seconds([issuer.daemon.pid]) - before) / count
+
+
 def run(_plot):
     table = Table(("Measure", "Result"))
     with Lab() as lab:
@@ -57,6 +77,7 @@ def run(_plot):
         for _ in range(200):
             _timed(lambda: issuer.ask_as_host(certificate, *claim))
         table.add("The issuer's CPU for a token on a new TLS connection", ms((cpu_seconds(pids) - before) / 200))
+        table.add("The same with a look-up in Neutron and Nova", ms(_lookup_cpu(lab, port)))
         table.add("The issuer's memory (RSS)", f"{rss_mib(pids):.0f} MiB")
         _fill_verdicts(issuer, certificate, port)
         table.add(f"The same with {MOST_VERDICTS:,} verdicts, the most that it keeps", f"{rss_mib(pids):.0f} MiB")
