@@ -51,7 +51,7 @@ class Deployment:
         with port.guest.impatient():
             port.guest.wait_served("/doorstep/v1/channels", within, family=family, timeout=2, connect_timeout=0.1)
 
-    def set_channels(self, **channels):
+    def set_channels(self, within=60, **channels):
         """Returns once they are in force."""
         draft = self.channels_file.with_suffix(".new")
         draft.write_text(channels_toml(channels))
@@ -62,7 +62,7 @@ class Deployment:
             report = self.report()
             return report["in_sync"] and report["channels_file_sha256"] == digest
 
-        wait_until(in_force, "the channels to be served", 60)
+        wait_until(in_force, "the channels to be served", within)
 
     def report(self):
         return self.doorstep.report()

@@ -41,6 +41,8 @@ class Upstream:
         # If set, this is the status of every answer but the list of versions, which needs no database.
         self.fails_with = None
         self.received = []
+        # These count every connection and every request, Doorstep's own too.
+        self.accepted = self.requests = 0
         self.tls, self._server = tls, None
         self._connections = set()
         self.start()
@@ -54,6 +56,7 @@ class Upstream:
             disable_nagle_algorithm = True
 
             def handle(self):
+                upstream.accepted += 1
                 upstream._connections.add(self.connection)
                 try:
                     super().handle()
@@ -101,6 +104,7 @@ class Upstream:
                 connection.shutdown(socket.SHUT_RDWR)
 
     def _answer(self, received):
+        self.requests += 1
         # `doorstep status` and `doorstep trace` ask too, and are no part of what a test sends.
         is_probe = received.header("User-Agent") == ["doorstep-probe"]
         if received.path != "/" and not is_probe:

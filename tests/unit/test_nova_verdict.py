@@ -40,31 +40,53 @@ def test_instances_that_only_a_tenant_names_cannot_make_a_host_unhealthy():
     assert nova.judge(lambda i, p, signed: 404 if signed else 400, ["s"], [Instance(n, "p") for n in "abc"]) is None
 
 
-def test_nova_is_asked_rarely_unless_guests_get_errors(monkeypatch):
-    host = SimpleNamespace(now=0, errors=0, trouble=None, asked=0)
+@pytest.fixture
+def host(monkeypatch):
+    """A host with five instances, whose clock the test moves. Each question draws an error while there is trouble."""
+    host = SimpleNamespace(now=0.0, errors=0, trouble=None, asked=0, guests_requests=0, interval=None)
 
     def statistics():
-        return [{"pxname": "nova", "svname": "nova0", "hrsp_4xx": str(host.errors)}]
+        return [
+            {"pxname": "nova", "svname": "nova0", "hrsp_4xx": str(host.errors)},
+            {"pxname": "nova", "svname": "BACKEND", "stot": str(host.asked + host.guests_requests)},
+            {"pxname": "nova_again", "svname": "FRONTEND", "req_tot": str(host.asked)},
+        ]
 
-    def check_nova(*_):
-        # With no instance to ask for, the question itself draws an error.
-        host.asked, host.errors = host.asked + 1, host.errors + 1
+    def check_nova(_directory, _nova, ports, _statistics):
+        count = len(ports) if host.trouble else 1
+        host.asked += count
+        host.errors += count * bool(host.trouble)
         return host.trouble
 
-    def wait(seconds):
-        before = host.asked
+    def wait(seconds, guests_ask=False):
+        before, ports = host.asked, [SimpleNamespace(instance_id="i")] * 5
         for _ in range(seconds):
             host.now += 1
-            found = watch.check(None, "settings", [], statistics())
+            host.guests_requests += guests_ask
+            found = watch.check(None, SimpleNamespace(check_interval=host.interval), ports, statistics())
         return host.asked - before, found
 
     monkeypatch.setattr(nova_watch, "time", SimpleNamespace(monotonic=lambda: host.now))
     monkeypatch.setattr(nova_watch, "Master", lambda _: SimpleNamespace(statistics=statistics))
     monkeypatch.setattr(nova_watch.probe, "check_nova", check_nova)
-    watch = nova_watch.NovaWatch()
-    assert 5 <= wait(3600)[0] <= 8
+    watch, host.wait = nova_watch.NovaWatch(), wait
+    return host
+
+
+@pytest.mark.parametrize("reason", ["guests ask", "an interval is set"])
+def test_a_healthy_nova_is_rarely_asked_and_a_fault_is_followed_closely_for_a_reason(host, reason):
+    guests_ask, host.interval = (True, None) if reason == "guests ask" else (False, 5)
+    assert 5 <= host.wait(3600, guests_ask)[0] <= 8
     host.errors, host.trouble = host.errors + 1, Trouble(Code.WRONG_SECRET, "")
-    assert wait(10)[1] == host.trouble
+    assert host.wait(10, guests_ask)[1] == host.trouble
     host.trouble = None
-    assert wait(10)[1] is None
-    assert wait(400) == (0, None)
+    assert host.wait(10, guests_ask)[1] is None
+    assert host.wait(400, guests_ask) == (0, None)
+
+
+def test_an_idle_host_asks_a_failing_nova_less_than_once_a_minute_and_sees_it_recover(host):
+    host.trouble = Trouble(Code.NOVA_FAILING, "")
+    assert host.wait(10)[1] == host.trouble
+    assert 30 <= host.wait(3600)[0] <= 55
+    host.trouble = None
+    assert host.wait(5 * 75)[1] is None

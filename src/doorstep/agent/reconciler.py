@@ -26,6 +26,7 @@ from doorstep.agent.host.proxy import Proxy
 from doorstep.agent.host.responder import Responder
 from doorstep.agent.host.tripwires import Tripwires
 from doorstep.agent.plan.flows import FlowGroups
+from doorstep.agent.plan.haproxy.checks import steady_entries
 from doorstep.agent.plan.haproxy.syntax import Environment
 from doorstep.agent.plan.host import Plan, plan_host
 from doorstep.agent.plan.policies import alias_entries
@@ -37,6 +38,7 @@ from doorstep.agent.snapshot import Port, Services, Skipped, Snapshot
 from doorstep.common.config.settings import Settings
 from doorstep.common.contracts import paths, records
 from doorstep.common.contracts.devices import BRIDGE, GATEWAY_PORT, OUTER_PATCH
+from doorstep.common.contracts.grants import without
 from doorstep.common.contracts.report import Report
 from doorstep.common.contracts.troubles import Code, Trouble
 from doorstep.common.errors import HostError
@@ -87,6 +89,8 @@ class Reconciler:
         self._slots: SlotPool | None = None
         # HAProxy is known to have the identities of these slots, by owner.
         self._confirmed: Mapping[int, int] = {}
+        # HAProxy has been given the grants of these channels.
+        self._open_channels: frozenset[str] = frozenset()
         # The switch refused the flows of these ports, for these reasons.
         self._refused: dict[Port, str] = {}
         # Connections were last checked under this plan.
@@ -216,19 +220,30 @@ class Reconciler:
         # The responder goes first, so that it has a guest's trunks before HAProxy sends it the guest.
         with self._step(Code.RESPONDER):
             self.responder.set_table(plan.table)
+        loaded = self.proxy.loaded
+        # No guest gets a channel in the form that it had while nobody here used it.
+        closed = loaded.outdated(plan.proxy, plan.used_channels - self._open_channels) if loaded else set()
         with self._step(Code.HAPROXY):
-            grants = {**plan.table.grants, **alias_entries(plan.services.settings)}
-            self.proxy.set_maps({paths.GUESTS_MAP: plan.guests_map, paths.GRANTS_MAP: grants})
+            self._set_maps(plan, closed)
         if self._swept and (ports := reassigned_ports(self._swept, plan)):
             # This comes before the reload, while all that is on these ports is the old channel's.
             with self._step(Code.CONNECTIONS):
                 self._cut([each for each in self._connections() if each.port in ports])
-        with self._step(Code.HAPROXY):
-            self.proxy.set_config(plan.proxy)
+        if not (loaded and loaded.will_do_for(plan.proxy, plan.used_channels)):
+            with self._step(Code.HAPROXY):
+                self.proxy.set_config(plan.proxy)
+                if closed:
+                    self._set_maps(plan, set())
         if self.proxy.has_maps:
             self._confirmed = plan.slots.assigned
         if not (self.proxy.files_are_current and self.responder.file_is_current):
             self._troubles.append(Trouble(Code.STATE_UNWRITABLE, "cannot write the state files; is the disk full?"))
+
+    def _set_maps(self, plan: Plan, closed: set[str]) -> None:
+        self._open_channels, settings = plan.used_channels - closed, plan.services.settings
+        grants = without(plan.table.grants, closed) | alias_entries(settings)
+        grants |= steady_entries(settings, self._open_channels)
+        self.proxy.set_maps({paths.GUESTS_MAP: plan.guests_map, paths.GRANTS_MAP: grants})
 
     def _install_flows(self, plan: Plan, switch: Switch) -> tuple[frozenset[str], dict[str, str]]:
         """Return the ports that are not served, and the switch's reason for each whose flows it refused."""

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Set
 
 from msgspec import Struct
 
@@ -14,6 +14,7 @@ from doorstep.common.contracts import host_record
 from doorstep.common.contracts.report import Status
 from doorstep.common.contracts.troubles import Code
 from doorstep.common.health.examination import Examination
+from doorstep.common.system.state import StateDirectory
 
 LOG = logging.getLogger(__name__)
 _USUAL_SECONDS, _CONFIRM_SECONDS, _POLL_SECONDS = 10.0, 2.0, 0.5
@@ -34,6 +35,7 @@ class Monitor:
         self._current = current
         self._causes: set[str] = set()
         self._starts: dict[str, int] = {}
+        self._ports: Set[str] | None = None
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="health", daemon=True).start()
@@ -43,6 +45,7 @@ class Monitor:
         while True:
             time.sleep(_POLL_SECONDS)
             self._log_restarts()
+            self._expect_guests()
             if (news := self._news()) != known or time.monotonic() >= due:
                 try:
                     is_settled = self._examine()
@@ -72,6 +75,13 @@ class Monitor:
             _log(status, progress)
         self.verdict = verdict
         return True
+
+    def _expect_guests(self) -> None:
+        progress = self._current()
+        if plan := progress.outcome.plan:
+            known, self._ports = self._ports, plan.ports.keys()
+            if known is not None and not self._ports <= known:
+                self.nova.expect_guest(StateDirectory(progress.settings.state_path))
 
     def _log_restarts(self) -> None:
         """The loop replaces a dead process too quickly for an examination to see it."""

@@ -62,6 +62,11 @@ class Proxy:
         """The current worker has confirmed the last maps."""
         return bool(self._synced)
 
+    @property
+    def loaded(self) -> ProxyConfig | None:
+        """HAProxy is known to run this, and to have it on disk."""
+        return self._loaded if self.daemon.is_running() else None
+
     def recheck(self) -> None:
         """Notice files that have gone, so that the next restart finds them, and an HAProxy that was updated."""
         self._silent.clear()
@@ -103,6 +108,7 @@ class Proxy:
     def set_config(self, config: ProxyConfig) -> None:
         running = self.daemon.is_running()
         if running and (config is self._loaded or config == self._loaded):
+            self._loaded = config
             return
         refused = self._refused if self._refused and self._refused.config == config else None
         if refused and time.monotonic() < refused.retry_at:

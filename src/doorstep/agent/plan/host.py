@@ -16,7 +16,8 @@ from doorstep.agent.plan.slots import SlotPool
 from doorstep.agent.plan.tripwires import Guarded
 from doorstep.agent.snapshot import Services, Skipped, Snapshot
 from doorstep.common.contracts.devices import GATEWAY_PORT, Attachment, MetadataPort, SwitchPort
-from doorstep.common.contracts.table import ChannelEntry, ResponderSettings, Table
+from doorstep.common.contracts.grants import listeners_in
+from doorstep.common.contracts.table import ResponderSettings, Table
 from doorstep.common.model.cache import PortCache
 from doorstep.common.model.switch import Switch
 
@@ -33,6 +34,8 @@ class Plan(Struct, frozen=True):
     proxy: ProxyConfig
     guests_map: Mapping[str, str]
     table: Table
+    # A local guest may use the channels with these listeners.
+    used_channels: frozenset[str]
     flows: FlowGroups
     # These are the flows on guests' own bridges, by bridge.
     steering: Mapping[str, FlowGroups]
@@ -53,7 +56,9 @@ def plan_host(
     attachments.update(wiring.attachment_for(each, switch.integration_bridge) for each in snapshot.awaited)
     tenants = {(each.port.network_id, each.port.project_id, each.port.api_channels) for each in ports}
     grants = cache.get(SHARED, listeners.grants, services.listeners, tenants)
-    proxy, responder_settings, channels = cache.get(SHARED, _plan_services, services, environment)
+    used_channels = cache.get(SHARED, listeners_in, grants) if ports else frozenset[str]()
+    channels = cache.get(SHARED, listeners.channel_entries, services.listeners, used_channels)
+    proxy, responder_settings = cache.get(SHARED, _plan_services, services, environment)
     flows = {port_id: each.flows for port_id, each in planned.ports.items()}
     if (gateway := switch.own_interfaces.get(GATEWAY_PORT)) and gateway.is_open and gateway.ofport:
         flows[SHARED] = cache.get(SHARED, _shared_flows, gateway.ofport)
@@ -70,6 +75,7 @@ def plan_host(
         proxy=proxy,
         guests_map={prefix: value for each in ports for prefix, value in each.map_entries.items()},
         table=Table(responder_settings, {each.key: each.entry for each in ports}, planned.trunks, channels, grants),
+        used_channels=used_channels,
         flows=flows,
         steering=_steering(planned, attachments, switch),
         guarded=[each.guarded for each in ports if each.guarded],
@@ -106,9 +112,7 @@ def _steering(planned: PlannedPorts, attachments: Set[Attachment], switch: Switc
     return dict(bridges)
 
 
-def _plan_services(
-    services: Services, environment: Environment
-) -> tuple[ProxyConfig, ResponderSettings, dict[str, ChannelEntry]]:
+def _plan_services(services: Services, environment: Environment) -> tuple[ProxyConfig, ResponderSettings]:
     settings = services.settings
     responder_settings = ResponderSettings(
         namespace=environment.namespace,
@@ -122,5 +126,4 @@ def _plan_services(
         udp_flows=settings.limits.udp_flows,
         access_log_lines=settings.limits.access_log_lines,
     )
-    channels = {each.name: listeners.channel_entry(each) for each in services.listeners}
-    return proxy_config(services, environment), responder_settings, channels
+    return proxy_config(services, environment), responder_settings

@@ -27,10 +27,15 @@ def grants(listeners: Sequence[Listener], tenants: Set[tuple[str, str, tuple[str
     return dict.fromkeys(keys, "open")
 
 
-def channel_entry(listener: Listener) -> ChannelEntry:
+def channel_entries(listeners: Sequence[Listener], used: Set[str]) -> dict[str, ChannelEntry]:
+    return {each.name: _entry(each, each.name in used) for each in listeners}
+
+
+def _entry(listener: Listener, is_used: bool) -> ChannelEntry:
     channel = listener.channel
     shown = channel.name, channel.protocol, channel.port, channel.description
     if channel.protocol != "udp":
         return ChannelEntry(*shown)
     servers = tuple((server.host, server.port) for _, server in listener.servers)
-    return ChannelEntry(*shown, servers, channel.proxy_protocol, channel.idle_timeout, channel.health_check_port)
+    check_port = channel.health_check_port if is_used else None
+    return ChannelEntry(*shown, servers, channel.proxy_protocol, channel.idle_timeout, check_port)

@@ -19,11 +19,14 @@ from doorstep.agent.snapshot import Pin
 from doorstep.common.config import credentials
 from doorstep.common.config.settings import Nova
 from doorstep.common.contracts import paths
+from doorstep.common.contracts.proxy import CHECK_SECONDS
 from doorstep.common.errors import HostError
+from doorstep.common.health.backends import is_failing_checks
 from doorstep.common.model.channels import Credentials, Endpoint
+from doorstep.common.system.haproxy_master import Master
 from doorstep.common.system.state import StateDirectory
 
-_CONNECT_SECONDS = 10.0
+_CONNECT_SECONDS, _IDLE_SECONDS = 10.0, 600.0
 # An answer within this time is in the first configuration, which saves a reload.
 _PATIENCE_SECONDS = 0.2
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9*][A-Za-z0-9*._:-]{0,252}")
@@ -40,14 +43,17 @@ class NovaCertificates:
             self._verdicts |= msgspec.json.decode(directory.read(paths.NOVA_PINS) or b"{}", type=dict[str, Pin])
         self._saved: Mapping[str, Pin | str] = dict(self._verdicts)
         self._checks: dict[Endpoint, tuple[threading.Thread, float]] = {}
+        # Each address was last checked with these credentials, and is due again at this time.
+        self._last: dict[Endpoint, tuple[Credentials, float]] = {}
 
     def follow(self, nova: Nova, trusted: Credentials) -> Mapping[str, Pin | str]:
-        """Check each address as often as HAProxy does, since another server may have taken it."""
-        now = time.monotonic()
+        """Check each address again and again, since another server may have taken it."""
+        now, interval = time.monotonic(), nova.check_interval or CHECK_SECONDS
         for endpoint in nova.verified_by_address:
             thread, started = self._checks.get(endpoint, (None, 0.0))
-            if thread is None or (now - started >= nova.check_interval and not thread.is_alive()):
-                check = threading.Thread(target=self._check, args=(endpoint, trusted), daemon=True)
+            if thread is None or (now - started >= interval and not thread.is_alive()):
+                work = self._check if nova.check_interval else self._check_if_in_doubt
+                check = threading.Thread(target=work, args=(endpoint, trusted), daemon=True)
                 self._checks[endpoint] = check, now
                 check.start()
                 check.join(0 if thread else _PATIENCE_SECONDS)
@@ -58,6 +64,16 @@ class NovaCertificates:
             with contextlib.suppress(HostError):
                 self._directory.write(paths.NOVA_PINS, msgspec.json.encode(pins))
         return verdicts
+
+    def _check_if_in_doubt(self, endpoint: Endpoint, trusted: Credentials) -> None:
+        """HAProxy refuses a certificate that does not fit the pin, so only an address that is down can have one."""
+        trusted_then, due = self._last.get(endpoint, (None, 0.0))
+        in_doubt = trusted != trusted_then or time.monotonic() >= due
+        with contextlib.suppress(HostError):
+            in_doubt = in_doubt or is_failing_checks(Master(self._directory).statistics("nova"), str(endpoint))
+        if in_doubt:
+            self._last[endpoint] = trusted, time.monotonic() + _IDLE_SECONDS * len(self._checks)
+            self._check(endpoint, trusted)
 
     def _check(self, endpoint: Endpoint, trusted: Credentials) -> None:
         context = credentials.client_context(trusted.ca, trusted.client)

@@ -236,9 +236,7 @@ class _Trace:
     def _nova(self) -> str:
         instance_id, project_id = self._instance(), self._entry.project_id
         servers = backends.of_nova(self._master.statistics())
-        status = None
-        if not backends.are_all_down(servers):
-            status = probe.ask_nova(self._directory, instance_id, project_id, self._entry.signature)
+        status = probe.ask_nova(self._directory, instance_id, project_id, self._entry.signature) if servers else None
         if status == 403 and self._entry.second_signature:
             status = probe.ask_nova(self._directory, instance_id, project_id, self._entry.second_signature)
         if status is None:

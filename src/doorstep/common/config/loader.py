@@ -85,7 +85,7 @@ def _nova(read: Reader) -> Nova:
         client_key=read.optional("DEFAULT", "nova_client_priv_key", as_path),
         server_name=read.optional("doorstep", "nova_tls_server_name", parse_host),
         concurrency=read.number("doorstep", "nova_concurrency"),
-        check_interval=read.number("doorstep", "nova_check_interval"),
+        check_interval=read.optional("doorstep", "nova_check_interval", int),
     )
 
 

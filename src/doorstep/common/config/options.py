@@ -12,7 +12,7 @@ def _nova(kind: Any, name: str, **details: Any) -> Any:
     return kind(name, deprecated_opts=[cfg.DeprecatedOpt(name, group="metadata")], **details)
 
 
-def _seconds(name: str, default: int, meaning: str) -> Any:
+def _seconds(name: str, default: int | None, meaning: str) -> Any:
     return cfg.IntOpt(name, default=default, min=1, max=86400, help=f"Seconds {meaning}")
 
 
@@ -79,7 +79,11 @@ OPTIONS: dict[str, list[Any]] = {
         ),
         cfg.StrOpt("nova_tls_server_name", help="The name in Nova's certificate, if not the one dialled."),
         _count("nova_concurrency", 64, "Requests in flight to each Nova address. A VM gets a quarter.", least=1),
-        _seconds("nova_check_interval", 5, "between health checks of a Nova address that is up."),
+        _seconds(
+            "nova_check_interval",
+            None,
+            "between health checks of each Nova address. If unset, 5 while guests boot or ask, and rarely otherwise.",
+        ),
         _count("requests_per_second", 100, "Metadata requests a second for each VM. 0 is unlimited."),
         _count("connections_per_port", 128, "Metadata connections for each VM. 0 is unlimited."),
         _count("long_polls_per_port", 16, "Waiting requests for each VM. 0 is unlimited."),

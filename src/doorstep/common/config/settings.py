@@ -18,7 +18,8 @@ class Nova:
     client_key: Path | None
     server_name: str | None
     concurrency: int
-    check_interval: int
+    # Without one, the checks rest while no guest needs Nova.
+    check_interval: int | None
     second_secret: str | None = field(default=None, repr=False)
 
     @property

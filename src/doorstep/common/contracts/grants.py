@@ -3,7 +3,7 @@
 The agent works the grants out. HAProxy, the responder and every report only look them up.
 """
 
-from collections.abc import Container
+from collections.abc import Container, Iterable, Mapping
 
 from doorstep.common.contracts.identity import Identity
 
@@ -23,3 +23,11 @@ def grants_for(listener: str, guest: Identity) -> tuple[str, str]:
 
 def is_granted(grants: Container[str], listener: str, guest: Identity) -> bool:
     return any(map(grants.__contains__, grants_for(listener, guest)))
+
+
+def listeners_in(grants: Iterable[str]) -> frozenset[str]:
+    return frozenset(grant.partition("/")[0] for grant in grants)
+
+
+def without(grants: Mapping[str, str], listeners: Container[str]) -> dict[str, str]:
+    return {grant: value for grant, value in grants.items() if grant.partition("/")[0] not in listeners}

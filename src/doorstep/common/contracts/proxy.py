@@ -16,6 +16,9 @@ AWAY = (502, 503, 504, GAVE_UP)
 HOLD_SECONDS = 7.0
 MAX_WAIT_SECONDS = 300
 
+# Nova's addresses are checked this often while guests need them. An idle host makes one check in each rest.
+CHECK_SECONDS, REST_SECONDS = 5, 75
+
 SIGNATURE_HEADER = "X-Instance-ID-Signature"
 # While the shared secret is being rotated, HAProxy adds the other secret's signature in this header.
 SECOND_SIGNATURE_HEADER = "X-Doorstep-Second-Signature"

@@ -21,6 +21,22 @@ def nova_errors(statistics: Statistics) -> int:
     return sum(int(row.get(column) or 0) for row in _nova_servers(statistics) for column in columns)
 
 
+def nova_requests(statistics: Statistics) -> tuple[int, int]:
+    """Count guests' requests for Nova, and then Doorstep's own, since HAProxy's last reload."""
+    totals = {row["pxname"]: row for row in statistics if row["svname"] in ("FRONTEND", "BACKEND")}
+    nova, trunks, own = (
+        int(totals.get(name, {}).get(column) or 0)
+        for name, column in (("nova", "stot"), ("trunks", "stot"), ("nova_again", "req_tot"))
+    )
+    return nova + trunks - own, own
+
+
+def is_failing_checks(statistics: Statistics, address: str) -> bool:
+    """Say whether this address of Nova is down, and HAProxy has a reason to check it now."""
+    rows = [row for row in _nova_servers(statistics) if row["addr"] == address]
+    return any(row["check_status"] and not _backend(row).up for row in rows)
+
+
 def of_channel(channel: ChannelReport, statistics: Statistics, counters: Counters | None) -> tuple[Backend, ...]:
     seen = [_backend(row) for row in statistics if row["pxname"] == channel.listener and row["addr"]]
     if counters and (relay := counters.udp.get(channel.listener)):

@@ -11,6 +11,7 @@ from msgspec.structs import asdict, replace
 from doorstep.common.config.settings import Nova, Settings
 from doorstep.common.contracts import paths
 from doorstep.common.contracts.devices import BRIDGE, GATEWAY_PORT
+from doorstep.common.contracts.proxy import CHECK_SECONDS
 from doorstep.common.contracts.records import STEERING_COOKIE
 from doorstep.common.contracts.report import Backend, NetworkStatus, PlannedPort, Report, Status
 from doorstep.common.contracts.table import Counters
@@ -34,7 +35,12 @@ _PORT_FAULTS = {
 
 
 def examine(settings: Settings) -> Status:
-    return Examination(settings, partial(agent_report.live, StateDirectory(settings.state_path))).status
+    directory = StateDirectory(settings.state_path)
+    status = Examination(settings, partial(agent_report.live, directory)).status
+    if not all(each.up for each in status.nova):
+        # Whoever asks is likely to ask again.
+        Master(directory).check_nova_for(2 * CHECK_SECONDS)
+    return status
 
 
 def examine_locally(settings: Settings) -> Status:
@@ -45,13 +51,16 @@ def examine_locally(settings: Settings) -> Status:
 
 
 class Examination:
-    """The checks run when this is made. The metrics use what they found on the way, too."""
+    """The checks run when this is made. The metrics use what they found on the way, too.
+
+    With no `check_nova`, Nova is asked even if it looks down, since on an idle host that news can be minutes old.
+    """
 
     def __init__(
         self,
         settings: Settings,
         ask_agent: Callable[[], Report | None],
-        check_nova: NovaCheck = probe.check_nova,
+        check_nova: NovaCheck | None = None,
         own_flows: bool = True,
     ) -> None:
         self._settings, self._directory = settings, StateDirectory(settings.state_path)
@@ -194,20 +203,27 @@ class Examination:
         known = set(re.findall(r"^0x[0-9a-f]+ (\S+) ", listing, re.MULTILINE))
         return known if known or not listing else None
 
-    def _check_nova(self, check: NovaCheck, ports: Sequence[PlannedPort]) -> None:
-        if self.statistics and not self._settings.metadata_dir:
-            self._nova = backends.of_nova(self.statistics)
-            if backends.are_all_down(self._nova):
-                states = backends.describe(self._nova) or "it has no address"
-                self._add(Code.NOVA_DOWN, f"Nova is out of reach: {states}")
-            elif trouble := check(self._directory, self._settings.nova, ports, self.statistics):
-                self._add(trouble.code, trouble.message)
+    def _check_nova(self, check: NovaCheck | None, ports: Sequence[PlannedPort]) -> None:
+        if not self.statistics or self._settings.metadata_dir:
+            return
+        self._nova = backends.of_nova(self.statistics)
+        trouble = down = None
+        if backends.are_all_down(self._nova):
+            states = backends.describe(self._nova) or "it has no address"
+            trouble = down = Trouble(Code.NOVA_DOWN, f"Nova is out of reach: {states}")
+        if not down or (check is None and self._nova):
+            trouble = (check or probe.check_nova)(self._directory, self._settings.nova, ports, self.statistics)
+        if trouble:
+            self._add((down or trouble).code, (down or trouble).message)
 
     def _check_channels(self, in_use: set[str]) -> None:
         for number, channel in enumerate(self._channels):
+            # Nothing checks the backends of a channel that no local guest may use.
+            if channel.name not in in_use:
+                continue
             servers = backends.of_channel(channel, self.statistics, self.counters)
             self._channels[number] = replace(channel, backends=servers)
-            if channel.name in in_use and backends.are_all_down(servers):
+            if backends.are_all_down(servers):
                 states = backends.describe(servers) or "none has an address"
                 message = f"channel {channel.name!r} has no backend that is up: {states}"
                 self._troubles.append(Trouble(Code.CHANNEL_DOWN, message, channel.name))

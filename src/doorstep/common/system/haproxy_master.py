@@ -1,5 +1,6 @@
 """HAProxy's master socket reaches every worker, old ones too."""
 
+import contextlib
 import csv
 import re
 import socket
@@ -53,12 +54,22 @@ class Master:
         workers = [int(pid) for pid, _ in sorted(found, key=lambda worker: int(worker[1]))]
         return Processes(int(master[1]), int(master[2]), next(iter(workers), None), tuple(workers[1:]))
 
-    def statistics(self) -> list[dict[str, str]]:
-        """Return one row for each frontend, backend and server of the current worker."""
-        rows = list(csv.DictReader(self.ask("@1 show stat").removeprefix("# ").splitlines()))
+    def statistics(self, section: str = "-1") -> list[dict[str, str]]:
+        """Return one row for each frontend, backend and server of the current worker, or of one section."""
+        rows = list(csv.DictReader(self.ask(f"@1 show stat {section} -1 -1").removeprefix("# ").splitlines()))
         if not rows or "svname" not in rows[0]:
             raise HostError("HAProxy has no worker")
+        down = [row for row in rows if row["pxname"] == "nova" and row["status"] == "DOWN" and row["addr"]]
+        if resting := [row for row in down if not row["check_status"]]:
+            results = dict(re.findall(r"^(nova\d+) (.*)", self.ask("@1 show nova"), re.MULTILINE))
+            for row in resting:
+                row["last_chk"] = results.get(row["svname"], "")
         return rows
+
+    def check_nova_for(self, seconds: int) -> None:
+        """Wake the checks, which rest while no guest asks. An HAProxy that is not there starts with them awake."""
+        with contextlib.suppress(HostError):
+            self.ask(f"@1 check nova {seconds}")
 
     def counter(self, name: str) -> int:
         found = re.search(r"value=<(\d+)>", self.ask(f"@1 get var proc.{name}"))

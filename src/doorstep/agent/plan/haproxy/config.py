@@ -1,10 +1,12 @@
 """Put the whole configuration together. Paths in it are relative to the state folder."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 
-from doorstep.agent.plan.haproxy import guards, limits
+from msgspec.structs import replace
+
+from doorstep.agent.plan.haproxy import checks, guards, limits, script
 from doorstep.agent.plan.haproxy.channel_sections import (
     added_header_bytes,
     channel_section,
@@ -12,7 +14,6 @@ from doorstep.agent.plan.haproxy.channel_sections import (
 )
 from doorstep.agent.plan.haproxy.metadata import MAX_REQUEST_BYTES, metadata_sections
 from doorstep.agent.plan.haproxy.nova import nova_servers
-from doorstep.agent.plan.haproxy.script import SCRIPT
 from doorstep.agent.plan.haproxy.syntax import Environment, section
 from doorstep.agent.plan.haproxy.tls import certificate_files
 from doorstep.agent.snapshot import Services
@@ -25,6 +26,7 @@ _SPARE_BYTES = 2048
 _MOST_ADDED_BYTES = 16384
 # These files tell a new worker of the old ones, and are blank between reloads. The 1 is a format's version.
 NO_HANDOVER = {paths.SERVER_STATES: b"1\n", paths.HELD_MAP: b""}
+_SCRIPT = script.SCRIPT + checks.SCRIPT
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +38,17 @@ class ProxyConfig:
     fingerprint: str
     # These are the addresses that are checked, by backend and by server.
     servers: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    # This has each channel's section of the text, and `basis` has all else that the text was made from.
+    channels: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
+    basis: object = field(default=None, repr=False, compare=False)
+
+    def outdated(self, wanted: "ProxyConfig", channels: Set[str]) -> set[str]:
+        """Return those of `channels` that this configuration lacks, or has in another form."""
+        return {name for name in channels if self.channels.get(name) != wanted.channels.get(name)}
+
+    def will_do_for(self, wanted: "ProxyConfig", used_channels: Set[str]) -> bool:
+        """Every host has every channel, so an edit of one that no local guest may use is not worth a reload."""
+        return self.basis == wanted.basis and not self.outdated(wanted, used_channels)
 
 
 def proxy_config(services: Services, environment: Environment) -> ProxyConfig:
@@ -46,6 +59,7 @@ def proxy_config(services: Services, environment: Environment) -> ProxyConfig:
     host_limit = max(64, min(settings.limits.host_connections, (environment.max_descriptors - spare) // 2))
     rewrite = _SPARE_BYTES + min(max(map(added_header_bytes, proxied), default=0), _MOST_ADDED_BYTES)
     timeouts = settings.timeouts
+    channels = {each.name: channel_section(each, settings, environment, host_limit) for each in proxied}
     sections = [
         "# Written by doorstep agent, which overwrites any change.\n",
         section(
@@ -100,10 +114,11 @@ def proxy_config(services: Services, environment: Environment) -> ProxyConfig:
         section(
             "backend grants", [f"acl unused str(-),map({name}) -m found" for name in (paths.GRANTS_MAP, paths.HELD_MAP)]
         ),
-        *(channel_section(listener, settings, environment, host_limit) for listener in proxied),
+        *channels.values(),
     ]
-    fingerprint = hashlib.sha256("".join(sections).encode() + SCRIPT).hexdigest()[:16]
+    fingerprint = hashlib.sha256("".join(sections).encode() + _SCRIPT).hexdigest()[:16]
     sections.append(section("global", [f"description {fingerprint}"]))
-    files = {paths.HAPROXY_SCRIPT: SCRIPT, **NO_HANDOVER, **certificate_files(services)}
+    files = {paths.HAPROXY_SCRIPT: _SCRIPT, **NO_HANDOVER, **certificate_files(services)}
     servers = {"nova": nova_servers(services), **{each.name: channel_servers(each) for each in proxied}}
-    return ProxyConfig("\n".join(sections), files, fingerprint, servers)
+    basis = replace(services, listeners=(), channels_digest=None), environment
+    return ProxyConfig("\n".join(sections), files, fingerprint, servers, channels, basis)

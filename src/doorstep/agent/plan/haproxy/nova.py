@@ -9,7 +9,7 @@ from doorstep.agent.plan.haproxy import tls
 from doorstep.agent.plan.haproxy.syntax import PATIENT, Environment, jail_bind, section
 from doorstep.agent.snapshot import Servers, Services
 from doorstep.common.contracts import paths
-from doorstep.common.contracts.proxy import HOLD_SECONDS, REFUSED_BOTH, RETRY_HEADER, TURN_HEADER
+from doorstep.common.contracts.proxy import CHECK_SECONDS, HOLD_SECONDS, REFUSED_BOTH, RETRY_HEADER, TURN_HEADER
 
 PAUSE_SERVER = f"server pause unix@/{paths.PAUSE_SOCKET}"
 _PAUSE_MS = 250
@@ -103,7 +103,7 @@ def _nova(services: Services) -> str:
     ]
     # With no weight, a server is reached only by name, and every retry goes to `hold`.
     options = (
-        f"weight 0 maxconn {nova.concurrency} check inter {nova.check_interval}s fall 1 rise 1"
+        f"weight 0 maxconn {nova.concurrency} check inter {nova.check_interval or CHECK_SECONDS}s fall 1 rise 1"
         " observe layer4 error-limit 1 on-error fail-check"
     )
     for (name, address), (written, _) in zip(nova_servers(services).items(), services.nova_servers, strict=True):
