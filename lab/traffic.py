@@ -8,6 +8,7 @@ import time
 from lab.system import wait_until
 
 META_DATA = "/openstack/latest/meta_data.json"
+PASSWORD = "/openstack/latest/password"
 _FILES = ("meta_data.json", "user_data", "vendor_data.json", "vendor_data2.json", "network_data.json")
 _KEYS = (
     *("", "ami-id", "ami-launch-index", "ami-manifest-path", "block-device-mapping/", "block-device-mapping/ami"),

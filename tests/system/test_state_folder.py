@@ -8,8 +8,9 @@ import pytest
 
 from lab.backends import Echo
 from lab.deployment import Deployment
+from lab.guards import token_of
 from lab.system import run, wait_until
-from lab.traffic import Poller
+from lab.traffic import META_DATA, PASSWORD, Poller
 from tests.system.support import echoes, who
 
 OTHER = pwd.getpwnam("daemon").pw_uid
@@ -60,6 +61,26 @@ def test_a_host_whose_state_path_is_neutrons_moves_at_its_upgrade(lab, var_lib, 
     assert_moved(site, port, state_path)
     site.doorstep.command("cleanup", check=True)
     assert not REFUGES.exists() and not site.pids()
+
+
+def test_passwords_and_the_key_for_session_tokens_move_to_another_file_system(lab, var_lib):
+    state_path, instances = lab.folder("neutron"), lab.folder("instances")
+    defaults = {"state_path": state_path, "metadata_proxy_shared_secret": ""}
+    site = Deployment(lab, "ovs", metadata_dir=instances, sections={"DEFAULT": defaults})
+    port = site.boot()
+    (instances / port.instance_id).mkdir()
+    (instances / port.instance_id / "instance.toml").write_text("")
+    token = token_of(port.guest)
+    assert port.guest.request(PASSWORD, "POST", b"c2VjcmV0").status == 200
+    site.doorstep.stop()
+    os.chown(state_path, OTHER, -1)
+    site.doorstep.start()
+    site.wait_served(port)
+    assert site.state.path.parent == REFUGES
+    password, with_token = port.guest.request(PASSWORD), port.guest.request(META_DATA, headers=token)
+    assert (password.body, with_token.status) == (b"c2VjcmV0", 200)
+    assert port.guest.request(PASSWORD, "POST", b"second").status == 409
+    assert site.doorstep.command("password show", port.instance_id).stdout == "c2VjcmV0\n"
 
 
 @pytest.mark.parametrize("agent", ["running", "stopped"])

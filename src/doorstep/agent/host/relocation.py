@@ -21,11 +21,14 @@ from doorstep.common.system import daemons
 from doorstep.common.system.gateway import Gateway
 from doorstep.common.system.openflow import BridgeFlows
 from doorstep.common.system.ownership import is_roots_folder
+from doorstep.common.system.passwords import Passwords
 from doorstep.common.system.state import StateDirectory, peer_credentials
 
 LOG = logging.getLogger(__name__)
 _DRAIN_SECONDS = 5
 _JAIL_SOCKETS = [f"{paths.JAIL}/{name}" for name in paths.BOUND_BY_HAPROXY]
+# The agent cannot work these out again.
+_KEPT = (paths.LAST_GOOD_CHANNELS, paths.RESOLVED_NAMES, paths.NOVA_PINS, paths.EARLIER_LIVENESS, paths.GUARDS_MEMORY)
 
 
 def relocate(directory: StateDirectory, settings: Settings, worker_uid: int) -> None:
@@ -48,7 +51,7 @@ def relocate(directory: StateDirectory, settings: Settings, worker_uid: int) -> 
         arriving.usual.rename(new)
     elif old.is_dir() and not old.is_symlink():
         LOG.info("starting afresh in %s, since %s is not root's alone", new, old.parent)
-        _leave_behind(directory, settings)
+        _leave_behind(directory, settings, worker_uid)
 
 
 def _is_intact(folder: Path) -> bool:
@@ -86,7 +89,7 @@ def _answers_as_root(directory: StateDirectory, name: str) -> bool:
     return False
 
 
-def _leave_behind(directory: StateDirectory, settings: Settings) -> None:
+def _leave_behind(directory: StateDirectory, settings: Settings, worker_uid: int) -> None:
     """Let the requests in flight finish, then end the daemons and take along the files that are root's."""
     old, new = directory.usual, directory.refuge
     with contextlib.suppress(HostError):
@@ -101,8 +104,11 @@ def _leave_behind(directory: StateDirectory, settings: Settings) -> None:
     for program in (daemons.HAPROXY, daemons.RESPONDER):
         daemons.Mark(program.name, directory).end_processes()
     new.mkdir(mode=0o700, exist_ok=True)
-    for name in (paths.LAST_GOOD_CHANNELS, paths.RESOLVED_NAMES, paths.NOVA_PINS, paths.EARLIER_LIVENESS):
+    for name in _KEPT:
         with contextlib.suppress(OSError), open(os.open(old / name, os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
             if os.fstat(file.fileno()).st_uid == 0 and is_roots_folder(old):
                 directory.write(name, file.read(), durable=True)
+    with contextlib.suppress(OSError), contextlib.closing(Passwords(old / paths.PASSWORDS)) as passwords:
+        if is_roots_folder(old):
+            passwords.copy_to(new / paths.PASSWORDS, worker_uid)
     shutil.rmtree(old, ignore_errors=True)

@@ -52,6 +52,20 @@ class Passwords:
     def clear(self, instance_id: str) -> None:
         self._remove(_name(instance_id))
 
+    def copy_to(self, folder: Path, uid: int) -> None:
+        """Give the copies to the responder's account. Take none from a folder that is not root's."""
+        if os.fstat(self._folder).st_uid:
+            return
+        folder.mkdir(mode=0o700, exist_ok=True)
+        with contextlib.closing(Passwords(folder)) as copies:
+            for instance_id in filter(text.is_token, os.listdir(self._folder)):
+                with contextlib.suppress(OSError):
+                    copies.set_once(instance_id, self.read(instance_id))
+                    os.chown(_name(instance_id), uid, -1, dir_fd=copies._folder, follow_symlinks=False)
+
+    def close(self) -> None:
+        os.close(self._folder)
+
     def _remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(name, dir_fd=self._folder)

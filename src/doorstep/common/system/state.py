@@ -3,7 +3,8 @@
 It is `doorstep` below state_path. If another account controls state_path, as Neutron's does in a stock
 agent's options, it is a folder below /var/lib/doorstep instead.
 
-Nothing in it is needed to start: the agent can rebuild all of it but the last good channels file.
+Nothing in it is needed to start, but some of it cannot be rebuilt, such as the last good channels file,
+the boot windows and posted passwords.
 """
 
 import contextlib
