@@ -22,6 +22,13 @@ class Answer:
         return self.body.decode()
 
 
+def ask_once(client, method, path, body=None, headers=None):
+    with contextlib.closing(client):
+        client.request(method, path, body, headers or {})
+        response = client.getresponse()
+        return Answer(response.status, response.headers, response.read())
+
+
 class Guest:
     """Not yet on any bridge: plug `tap` into one. With no `via`, the metadata address is on-link.
 
@@ -79,13 +86,7 @@ class Guest:
         return client
 
     def request(self, path, method="GET", body=None, headers=None, **options):
-        client = self.http(**options)
-        try:
-            client.request(method, path, body, headers or {})
-            response = client.getresponse()
-            return Answer(response.status, response.headers, response.read())
-        finally:
-            client.close()
+        return ask_once(self.http(**options), method, path, body, headers)
 
     def answer_or_none(self, path="/openstack", timeout=0.3, **options):
         try:

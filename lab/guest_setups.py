@@ -1,7 +1,6 @@
 """What owners do to the network inside their guests."""
 
 import itertools
-import json
 from types import SimpleNamespace
 
 from lab.guest import METADATA, Guest
@@ -34,11 +33,6 @@ def take_advertised_route(guest):
 
 def has_advertised_route(guest):
     return "proto ra" in guest.run("ip", "-6", "route", "show", METADATA[6]).stdout
-
-
-def link_local_address(guest):
-    [device] = json.loads(guest.run("ip", "-json", "address", "show", "dev", guest.device).stdout)
-    return next(each["local"] for each in device["addr_info"] if each["local"].startswith("fe80:"))
 
 
 def change_mac(guest, mac):

@@ -18,7 +18,7 @@ from doorstep.common.system.haproxy_master import Master
 from doorstep.common.system.state import StateDirectory
 from lab import seal
 from lab.agent import COMMAND, write_ini
-from lab.guest import Answer
+from lab.guest import ask_once
 from lab.pki import Authority
 from lab.system import run, wait_until
 
@@ -143,13 +143,7 @@ class Issuer:
         wait_until(answers, "the issuer to answer", 180, 0.5)
 
     def get(self, path, certificate=None, headers=None):
-        client = self.connect(certificate)
-        try:
-            client.request("GET", path, headers=headers or {})
-            response = client.getresponse()
-            return Answer(response.status, response.headers, response.read())
-        finally:
-            client.close()
+        return ask_once(self.connect(certificate), "GET", path, headers=headers)
 
     def ask_as_host(self, certificate, *claim, **named):
         """This is all that root on a hypervisor can send."""

@@ -29,6 +29,11 @@ def require() -> None:
         raise RuntimeError("the lab runs only inside its seal: start it through ./run")
 
 
+def pytest_command(*arguments: str, python: str = sys.executable) -> tuple[str, ...]:
+    """Several of these may run at once, so none writes pytest's cache."""
+    return python, "-m", "lab.seal", python, "-m", "pytest", "-p", "no:cacheprovider", *arguments
+
+
 def _unshare(flags: int) -> None:
     if _libc.unshare(flags):
         sys.exit(f"the lab needs root to make namespaces: {os.strerror(ctypes.get_errno())}")

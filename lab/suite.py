@@ -10,7 +10,7 @@ from lab.jobs import run_all
 from lab.openstack.venvs import CHECKOUT
 
 _AT_ONCE = 7
-_PYTEST = (sys.executable, "-m", "lab.seal", sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider")
+_PYTEST = seal.pytest_command("-q")
 # These take longest, so they start first. Their time-outs are the longer ones, so they give way to the rest.
 _COMPUTING = {
     "tests/openstack": (),

@@ -8,6 +8,7 @@ import shutil
 import sys
 from pathlib import Path
 
+from lab import seal
 from lab.openstack.venvs import CHECKOUT
 from lab.site import Lab
 from lab.system import run
@@ -24,10 +25,8 @@ def _machine_has_the_module():
 
 
 def _pytest(*arguments):
-    return (
-        *("env", "DOORSTEP_LAB_DATAPATH=system", sys.executable, "-m", "lab.seal", sys.executable, "-m", "pytest"),
-        *("--tb=short", "-p", "no:cacheprovider", "-p", "no:hypothesispytest", "--maxfail=3", *arguments),
-    )
+    pytest = seal.pytest_command("--tb=short", "-p", "no:hypothesispytest", "--maxfail=3", *arguments)
+    return "env", "DOORSTEP_LAB_DATAPATH=system", *pytest
 
 
 def run_tests(vm, *arguments):

@@ -7,6 +7,8 @@ import os
 import subprocess
 import sys
 
+from lab import seal
+
 _TESTS = (
     "tests/openstack/test_metadata.py",
     "tests/openstack/test_ml2_ovs.py::test_a_port_whose_tap_comes_later_does_not_stall_the_agent",
@@ -19,8 +21,7 @@ _TESTS = (
 def main(tests):
     os.environ["DOORSTEP_LAB_NEUTRON"] = "neutron26"
     subprocess.run([sys.executable, "-m", "lab.openstack.install"], check=True)
-    pytest = sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *(tests or _TESTS)
-    return subprocess.run([sys.executable, "-m", "lab.seal", *pytest], check=False).returncode
+    return subprocess.run(seal.pytest_command("-q", *(tests or _TESTS)), check=False).returncode
 
 
 if __name__ == "__main__":

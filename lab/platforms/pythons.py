@@ -11,7 +11,7 @@ import tempfile
 import tomllib
 from pathlib import Path
 
-from lab import conda
+from lab import conda, seal
 from lab.openstack.install import uv
 from lab.openstack.venvs import CHECKOUT
 
@@ -55,8 +55,7 @@ def _test(python, versions, *tests):
         python = f"{folder}/bin/python"
         subprocess.run([python, "--version"], check=True)
         print(*(f"{name} {version}" for name, version in versions.items()), sep=", ", flush=True)
-        pytest = python, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests
-        return subprocess.run([python, "-m", "lab.seal", *pytest], cwd=CHECKOUT, check=False).returncode
+        return subprocess.run(seal.pytest_command("-q", *tests, python=python), cwd=CHECKOUT, check=False).returncode
 
 
 def main(name):

@@ -8,7 +8,7 @@ from lab import seal
 from lab.jobs import run_all
 from lab.whole_cloud import shell
 
-_PYTEST = (sys.executable, "-m", "lab.seal", sys.executable, "-m", "pytest", "-p", "no:cacheprovider")
+_PYTEST = seal.pytest_command()
 # A step builds on the one before it, so the first failure ends a part.
 _OPTIONS = ("--verbose", "--exitfirst", "--timeout=1800", "--durations=0", "--durations-min=1", "-rfEP")
 # Each part builds a cloud of its own.

@@ -8,9 +8,9 @@ import pytest
 from lab.clients import aws, cloudbase_init, ignition
 from lab.guards import EVERY_GUARD
 from lab.system import run, wait_until
+from lab.traffic import PASSWORD
 
 backends = pytest.mark.parametrize("backend", ["nova", "metadata_dir"])
-PASSWORD = "/openstack/latest/password"
 
 
 @pytest.fixture(scope="module")

@@ -10,8 +10,7 @@ from doorstep.common.contracts.records import STEERING_COOKIE
 from lab.agent import SECRET
 from lab.backends import Echo
 from lab.system import kill, wait_until
-
-only_ovn = pytest.mark.parametrize("shared_site", ["ovn"], indirect=True, scope="module")
+from tests.system.support import only_ovn
 
 
 def troubles(site):

@@ -13,8 +13,8 @@ from lab.pki import Authority
 from lab.prometheus import scrape, value
 from lab.system import kill, wait_until
 from lab.traffic import META_DATA
+from tests.system.support import only_ovn
 
-only_ovn = pytest.mark.parametrize("shared_site", ["ovn"], indirect=True, scope="module")
 # The switch has no part in Nova's faults, so one driver is enough for them.
 CASES = sorted((driver or "ovs", name) for name, (_, driver, _) in OUTAGES.items())
 CUTTING = {**FAULTS, "HAProxy killed": lambda site: [kill(pid) for pid in site.pids("haproxy")]}

@@ -5,23 +5,21 @@ import re
 import socket
 from pathlib import Path
 
-import pytest
-
 from lab.agent import SECRET
 from lab.backends import Echo
 from lab.deployment import Deployment
 from lab.faults import OUTAGES
 from lab.prometheus import Prometheus, scrape, value
 from lab.system import inside, run, wait_until
+from tests.system.support import only_ovs
 
 HERE = Path(__file__).parent
 ALERTS = HERE.parents[1] / "packaging/prometheus/alerts.yml"
 DASHBOARD = HERE.parents[1] / "packaging/grafana/doorstep.json"
 MANUAL = HERE.parents[1] / "docs/monitoring.md"
-one_driver = pytest.mark.parametrize("shared_site", ["ovs"], indirect=True, scope="module")
 
 
-@one_driver
+@only_ovs
 def test_metrics_count_what_guests_do(site):
     backend, guest = Echo(site.lab), site.port.guest
     common = {"port": 1688, "backends": [str(backend)], "networks": ["*"]}
@@ -54,7 +52,7 @@ def test_metrics_count_what_guests_do(site):
     site.set_channels()
 
 
-@one_driver
+@only_ovs
 def test_metrics_show_nova_down(site):
     site.nova.stop()
     wait_until(lambda: value(scrape(site), "doorstep_backend_up", channel="metadata") == 0, "Nova to show as down")
@@ -63,7 +61,7 @@ def test_metrics_show_nova_down(site):
     site.nova.start()
 
 
-@one_driver
+@only_ovs
 def test_the_access_log_names_the_guest_and_keeps_its_text_inert(site):
     port, log = site.port, site.lab.directory / "access.log"
     port.guest.request('/logged"path?token=hush')
@@ -73,7 +71,7 @@ def test_the_access_log_names_the_guest_and_keeps_its_text_inert(site):
     assert "hush" not in log.read_text()
 
 
-@one_driver
+@only_ovs
 def test_every_query_of_the_dashboard_finds_data_in_prometheus(site):
     prometheus, backend = Prometheus(site.host, ALERTS), Echo(site.lab)
     backend.stop()

@@ -15,9 +15,9 @@ from lab.guest import Guest
 from lab.host import Host
 from lab.site import Lab
 from lab.system import wait_until
+from lab.traffic import META_DATA
 
 ROOT = Path(__file__).parents[2]
-META_DATA = "/openstack/latest/meta_data.json"
 
 
 @pytest.fixture(scope="module")

@@ -1,8 +1,14 @@
 import json
 import socket
 
+import pytest
+
+from doorstep.common.errors import HostError
 from lab.system import wait_until
 from lab.traffic import META_DATA
+
+only_ovn = pytest.mark.parametrize("shared_site", ["ovn"], indirect=True, scope="module")
+only_ovs = pytest.mark.parametrize("shared_site", ["ovs"], indirect=True, scope="module")
 
 
 def who(guest, **options):
@@ -52,3 +58,10 @@ def read_exactly(connection, size):
     while len(data) < size and (more := connection.recv(size - len(data))):
         data += more
     return data
+
+
+def nova_is_down(site):
+    try:
+        return any(row["svname"] == "nova0" and row["status"].startswith("DOWN") for row in site.haproxy.statistics())
+    except HostError:
+        return False

@@ -18,12 +18,10 @@ from lab.guest import METADATA, Guest
 from lab.spoofer import Spoofer
 from lab.system import ip, run, sysctl, wait_until
 from lab.traffic import META_DATA
-from tests.system.support import is_silent, reaches, udp, wait_reaches, who
+from tests.system.support import is_silent, only_ovn, only_ovs, reaches, udp, wait_reaches, who
 
 LIMIT = 4
 OPTIONS = {"connections_per_port": LIMIT, "udp_flows_per_port": LIMIT}
-only_ovn = pytest.mark.parametrize("shared_site", ["ovn"], indirect=True, scope="module")
-only_ovs = pytest.mark.parametrize("shared_site", ["ovs"], indirect=True, scope="module")
 
 
 def second_nic(site, first, network=None, **details):

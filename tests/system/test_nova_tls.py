@@ -2,20 +2,12 @@
 
 import pytest
 
-from doorstep.common.errors import HostError
 from lab.deployment import Deployment
 from lab.pki import Authority
 from lab.system import wait_until
 from lab.traffic import META_DATA, Poller
 from lab.upstream import Upstream
-from tests.system.support import who
-
-
-def nova_is_down(site):
-    try:
-        return any(row["svname"] == "nova0" and row["status"].startswith("DOWN") for row in site.haproxy.statistics())
-    except HostError:
-        return False
+from tests.system.support import nova_is_down, who
 
 
 def show(nova, context):

@@ -8,20 +8,14 @@ import pytest
 
 from lab.deployment import Deployment
 from lab.system import wait_until
-from lab.traffic import CLOUD_INIT_PATHS, META_DATA, Poller
+from lab.traffic import CLOUD_INIT_PATHS, META_DATA, PASSWORD, Poller
 from lab.upstream import Upstream
-from tests.system.support import who
-
-PASSWORD = "/openstack/latest/password"
+from tests.system.support import nova_is_down, who
 
 
 @pytest.fixture
 def site(lab):
     return Deployment(lab, "ovs")
-
-
-def nova_is_down(site):
-    return any(row["svname"] == "nova0" and row["status"].startswith("DOWN") for row in site.haproxy.statistics())
 
 
 def test_requests_in_a_short_outage_are_held_and_a_post_arrives_once(site):

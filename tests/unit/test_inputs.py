@@ -11,17 +11,9 @@ from doorstep.common.config import files
 from doorstep.common.config.credentials import system_bundle
 from doorstep.common.config.loader import ConfigSource
 from doorstep.common.contracts import records
-from doorstep.common.system.state import StateDirectory
 from lab.system import wait_until
 
 CHANNEL = '[channels.{name}]\nprotocol = "http"\nport = 7\nbackends = ["192.0.2.1:7"]\n'
-
-
-@pytest.fixture
-def directory(tmp_path):
-    directory = StateDirectory(tmp_path)
-    directory.create()
-    return directory
 
 
 @pytest.fixture

@@ -9,14 +9,6 @@ from doorstep.agent.plan.haproxy.config import ProxyConfig
 from doorstep.common.contracts import paths
 from doorstep.common.errors import HostError
 from doorstep.common.system.haproxy_master import Master, Processes
-from doorstep.common.system.state import StateDirectory
-
-
-@pytest.fixture
-def directory(tmp_path):
-    directory = StateDirectory(tmp_path)
-    directory.create()
-    return directory
 
 
 @pytest.fixture

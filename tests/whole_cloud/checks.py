@@ -4,9 +4,9 @@ import json
 
 from doorstep.common.contracts.devices import BRIDGE, MARKER_PORT
 from lab.issuer import Issuer
+from lab.traffic import META_DATA
 from lab.whole_cloud.tenant import METADATA
 
-META_DATA = "/openstack/latest/meta_data.json"
 IDENTITY = "/doorstep/v1/identity?audience="
 
 

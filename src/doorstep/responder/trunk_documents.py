@@ -16,11 +16,11 @@ from typing import Any
 import msgspec
 
 from doorstep.common.contracts.table import SubportEntry, TrunkEntry
+from doorstep.common.model.text import FLAGS
 
 DETAILS_PREFIX = "trunk_details::"
 LINKS_KEY = "doorstep:trunk_links"
 
-_SWITCH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 Record = Mapping[str, Any]
 
@@ -42,7 +42,7 @@ def add_trunk_details(meta_data: bytes, trunks: Sequence[TrunkEntry]) -> bytes:
 def wants_links(meta_data: bytes, default: bool) -> bool:
     """Return the instance's own choice, or `default` if it made none that can be read as yes or no."""
     _, meta = _read_meta_data(meta_data)
-    return _SWITCH.get(str(meta.get(LINKS_KEY)).strip().lower(), default)
+    return FLAGS.get(str(meta.get(LINKS_KEY)).strip().lower(), default)
 
 
 def add_vlan_links(network_data: bytes, trunks: Sequence[TrunkEntry]) -> bytes:

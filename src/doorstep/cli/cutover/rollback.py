@@ -61,6 +61,7 @@ def _start_stock_agent(local: LocalDatabase, report: Report | None, orders: Orde
 
 
 def _wait_for_stock_agent(local: LocalDatabase, directory: StateDirectory, deadline: float) -> None:
+    """This is apart from the holdback's loop, since reading the report and all processes would slow its steps."""
     while True:
         waiting = _unattached(agent_report.live(directory) or agent_report.saved(directory), local.connect())
         if not waiting and stock_agent.find():

@@ -112,8 +112,6 @@ def _parse_pairs(pairs: Iterable[tuple[object, object]]) -> Overrides:
 
 
 _Reader = tuple[Callable[[str], Value | None], str]
-# oslo.config takes the same words.
-_FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 
 def _number(least: int, most: int) -> _Reader:
@@ -129,8 +127,8 @@ def _choice(choices: tuple[str, ...]) -> _Reader:
 
 
 _READERS: dict[str, _Reader] = {
-    "enabled": (_FLAGS.get, "true or false"),
-    "refuse_proxied": (_FLAGS.get, "true or false"),
+    "enabled": (text.FLAGS.get, "true or false"),
+    "refuse_proxied": (text.FLAGS.get, "true or false"),
     "hop_limit": _number(0, USUAL_HOP_LIMIT),
     "tokens": _choice(TOKENS),
     "user_data": _choice(USER_DATA),
