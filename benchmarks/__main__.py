@@ -15,6 +15,7 @@ from benchmarks import (
     policy,
     scale,
     southbound,
+    versus_haproxy,
     versus_metadata_path,
     versus_ovn_agent,
 )
@@ -24,6 +25,7 @@ DOCS = Path(__file__).parent.parent / "docs"
 SUITES = {
     "ovn": versus_ovn_agent.run,
     "ovs": versus_metadata_path.run,
+    "bare": versus_haproxy.run,
     "scale": scale.run,
     "southbound": southbound.run,
     "idle": idle.run,

@@ -42,16 +42,11 @@ def _throughput(table):
             "health_check_port": Echo(lab).port,
         }
         site.set_channels(**{protocol: {"protocol": protocol, **keys} for protocol in ("tcp", "udp")})
-        config = lab.directory / "by-hand.cfg"
-        config.write_text(
-            "global\n maxconn 100\nlisten plain\n timeout client 1m\n timeout server 1m\n timeout connect 3s\n"
-            f" bind :5202 namespace {site.report()['namespace']}\n server only {lab.address}:{port}\n"
-        )
-        site.host.daemon("by-hand", "haproxy", "-f", config)
+        tools.bare_haproxy(site, 5202, f"{lab.address}:{port}")
         rounds = [[_iperf(guest, number)["bits_per_second"] / 1e6 for number in (5201, 5202)] for _ in range(5)]
         ours, by_hand = map(statistics.median, zip(*rounds, strict=True))
         table.add("TCP, one stream", f"{ours:,.0f} Mbit/s")
-        table.add("The same through a hand-configured HAProxy in the gateway", f"{by_hand:,.0f} Mbit/s")
+        table.add("The same through a bare HAProxy in the gateway", f"{by_hand:,.0f} Mbit/s")
         table.add("Doorstep's share of that", f"{ours / by_hand:.0%}")
         for offered in (25_000, 50_000):
             got = _iperf(guest, 5201, "--udp", "--length", _DATAGRAM_BYTES, "--bitrate", offered * _DATAGRAM_BYTES * 8)

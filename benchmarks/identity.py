@@ -1,17 +1,15 @@
 """What one issuer process can do."""
 
 import json
-import re
 import statistics
 import time
 from types import SimpleNamespace
 
-from benchmarks.tools import UNLIMITED, Table, ms
+from benchmarks.tools import UNLIMITED, Table, flood, ms
 from doorstep.common.contracts.issuance import GUEST_PATH, ISSUER_PATH
 from doorstep.issuer.verdicts import MOST_VERDICTS
 from lab.clouds.base import new_id
 from lab.deployment import Deployment
-from lab.guest import METADATA
 from lab.instant import InstantUpstream
 from lab.issuer import Issuer, ask, claim_headers
 from lab.site import Lab
@@ -21,11 +19,8 @@ from lab.usage import cpu_seconds, rss_mib
 
 
 def _rate(guest):
-    url = f"http://{METADATA[4]}{GUEST_PATH}?audience=vault"
-    output = guest.run("wrk", "-t1", "-c8", "-d2s", "-H", "Metadata: true", url).stdout
-    if "Non-2xx" in output:
-        raise RuntimeError(f"requests were refused:\n{output}")
-    return float(re.search(r"Requests/sec: +([\d.]+)", output)[1])
+    count, seconds = flood(guest, 8, 2, f"{GUEST_PATH}?audience=vault", {"Metadata": "true"})
+    return count / seconds
 
 
 def _timed(request):

@@ -1,6 +1,7 @@
 """What the suites share. Both sides of a comparison go through the same code here."""
 
 import contextlib
+import operator
 import re
 import selectors
 import socket
@@ -14,8 +15,10 @@ from doorstep.common.ovsdb.database import Database, as_map
 from lab.guest import METADATA
 from lab.system import inside, ip, wait_until
 from lab.traffic import META_DATA
+from lab.usage import cpu_seconds
 
 REQUEST = f"GET {META_DATA} HTTP/1.1\r\nHost: {METADATA[4]}\r\nConnection: close\r\n\r\n".encode()
+CLOSING = {"Connection": "close"}
 UNLIMITED = {"requests_per_second": 0, "connections_per_port": 0}
 
 
@@ -154,15 +157,50 @@ def first_answers(guests, start, interval, most_seconds=180):
     return elapsed
 
 
-def requests_a_second(guest, connections, seconds=3, keep_alive=True):
-    """Counts only 2xx answers, and every answer here is 200 or an error."""
-    closing = () if keep_alive else ("-H", "Connection: close")
-    output = guest.run(
-        "wrk", "-t1", f"-c{connections}", f"-d{seconds}s", *closing, f"http://{METADATA[4]}{META_DATA}"
-    ).stdout
+def flood(guest, connections, seconds, path=META_DATA, headers=None, port=80, may_fail=False):
+    """Return how many requests had a 2xx answer, and in how many seconds. It sends User-Agent, as real clients do."""
+    headers = {"User-Agent": "wrk", **(headers or {})}
+    options = (word for name, value in headers.items() if value for word in ("-H", f"{name}: {value}"))
+    url = f"http://{METADATA[4]}{'' if port == 80 else f':{port}'}{path}"
+    output = guest.run("wrk", "-t1", f"-c{connections}", f"-d{seconds}s", *options, url).stdout
     total, took = re.search(r"(\d+) requests in ([\d.]+)s", output).groups()
     failed = re.search(r"Non-2xx or 3xx responses: (\d+)", output)
-    return (int(total) - int(failed[1] if failed else 0)) / float(took)
+    if failed and not may_fail:
+        raise RuntimeError(f"requests were refused:\n{output}")
+    return int(total) - int(failed[1] if failed else 0), float(took)
+
+
+def requests_a_second(guest, connections, seconds=3, keep_alive=True):
+    return operator.truediv(*flood(guest, connections, seconds, headers={} if keep_alive else CLOSING, may_fail=True))
+
+
+def rate_and_cost(haproxy, guest, **request):
+    """Return the requests a second on 16 connections, and this process's microseconds of CPU for each."""
+    before = cpu_seconds([haproxy])
+    count, seconds = flood(guest, 16, 1, **request)
+    return count / seconds, 1e6 * (cpu_seconds([haproxy]) - before) / count
+
+
+def compare_rates(table, name, first, second, rounds=7):
+    """The two calls of `rate_and_cost` take turns. The ratio is the median of the pairs."""
+    pairs = [(first(), second()) for _ in range(rounds)]
+    for index, (what, shown) in enumerate((("requests a second", "{:,.0f}"), ("HAProxy's CPU for each", "{:.1f} µs"))):
+        before, after = ([pair[side][index] for pair in pairs] for side in (0, 1))
+        ratio = statistics.median(map(operator.truediv, after, before))
+        table.add(
+            f"{name}: {what}", *(shown.format(statistics.median(each)) for each in (before, after)), f"{ratio:.0%}"
+        )
+
+
+def bare_haproxy(site, port, backend, *lines):
+    """Start an HAProxy with no rules in Doorstep's gateway, so that guests reach it by the same flows."""
+    config = site.lab.directory / "bare.cfg"
+    timeouts = "timeout client 1m", "timeout server 1m", "timeout connect 3s"
+    ends = f"bind :{port} namespace {site.report()['namespace']}", f"server only {backend}"
+    config.write_text(
+        "\n ".join(["global", "nbthread 1", "maxconn 1000\nlisten bare", *timeouts, *lines, *ends]) + "\n"
+    )
+    return site.host.daemon("bare", "haproxy", "-f", config)
 
 
 def best_rate(guest, concurrencies, **options):

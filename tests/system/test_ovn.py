@@ -265,3 +265,20 @@ def test_a_clustered_southbound_database_fails_over(lab):
         new = cloud.boot(cloud.network())
         assert new.instance_id in new.guest.wait_served(within=60).text
     assert (poller.failures, poller.wrong) == ([], [])
+
+
+def test_a_bound_ports_life_has_the_southbound_server_scan_for_one_change_of_the_condition(site):
+    neighbour, ovn = site.boot(), site.cloud.ovn
+    run("ovs-appctl", "-t", ovn.directory / "sb.ctl", "vlog/set", "jsonrpc:console:dbg")
+    run("ovs-appctl", "-t", ovn.directory / "sb.ctl", "vlog/disable-rate-limit", "jsonrpc")
+    for network in (site.cloud.network(), neighbour.network):
+        port = site.cloud.port(network)
+        site.cloud.bind(port)
+        wait_until(lambda port=port: f'"parent_port","==","{port.id}"' in ovn.sb_server.output(), "the change")
+        site.cloud.plug(port, site.cloud.guest_for(port))
+        site.wait_served(port)
+        site.cloud.destroy(port)
+        wait_until(lambda port=port: not site.port_report(port), "the port to go")
+    # ovn-controller changes its condition too, and only it has clauses on `options`.
+    requests = re.findall(r'received request, method="monitor_cond_change".*', ovn.sb_server.output())
+    assert len([each for each in requests if "Port_Binding" in each and '"options"' not in each]) == 2

@@ -47,10 +47,9 @@ def standing(site):
 
 
 def wait_all_standing(site):
-    each_port = 1 if site.cloud.ovn else 2
     wait_until(
-        lambda: standing(site) == each_port * sum("slots" in port for port in site.report()["ports"]),
-        "tripwires for each port and no other",
+        lambda: standing(site) == sum("slots" in port for port in site.report()["ports"]),
+        "a tripwire for each port and no other",
     )
 
 

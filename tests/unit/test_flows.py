@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from doorstep.agent.host.tripwires import transactions
+from doorstep.agent.host.tripwires import transaction
 from doorstep.agent.plan import flows, steering
 from doorstep.agent.plan.nics import claim_of, plan_nics
 from doorstep.agent.plan.slots import Slot
@@ -133,7 +133,7 @@ def test_a_tripwire_adds_the_guests_marker_once_the_guest_has_gone_and_another_v
     twin = a_port(1, mac=MAC, network_id="net1")
     plan, switch = planned(a_port(), twin, interfaces={"tap0": tap, "tap1": replace(TAPS["tap1"], attached_mac=MAC)})
     tripwire = plan_tripwires(plan.guarded, switch, plan.strangers)["tap0"]
-    [[gone, newcomer, absent, interface, _, addition, *_]] = transactions(tripwire)
+    [gone, newcomer, absent, interface, _, addition, *_] = transaction(tripwire)
     assert (gone["until"], gone["rows"], newcomer["until"], newcomer["rows"]) == ("==", [], "!=", [])
     assert gone["where"] == [
         ["_uuid", "==", as_uuid(0)],

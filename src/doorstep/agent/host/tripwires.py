@@ -17,12 +17,13 @@ from doorstep.common.contracts.troubles import Code, Trouble
 from doorstep.common.model.difference import difference
 from doorstep.common.model.switch import MAC_KEY, VM_KEYS
 from doorstep.common.ovsdb import bridge
-from doorstep.common.ovsdb.database import Clauses, Operation, as_map, as_uuid, is_row
+from doorstep.common.ovsdb.database import Clauses, Operation, as_map, as_uuid, edit_map, is_row
 from doorstep.common.ovsdb.standing import StandingOrders
 from doorstep.common.system import daemons
 from doorstep.common.system.state import StateDirectory
 
 LOG = logging.getLogger(__name__)
+_FOUND_KEY = "doorstep:found"
 
 
 class Tripwires:
@@ -38,7 +39,7 @@ class Tripwires:
         self._wanted: Mapping[str, Tripwire] = {}
         self._is_whole = False
         self._placed: Mapping[str, Tripwire] = {}
-        self._orders: dict[str, list[int]] = {}
+        self._orders: dict[str, int] = {}
 
     def apply(self, wires: Mapping[str, Tripwire], is_whole: bool = True) -> None:
         """Until a set covers every guest that has flows, the last agent's tripwires stay too."""
@@ -48,7 +49,7 @@ class Tripwires:
     def run(self) -> None:
         self._place()
         completed = self._server.take_completed()
-        for name in (name for order in completed for name, orders in self._orders.items() if order in orders):
+        for name in (name for done in completed for name, order in self._orders.items() if order == done):
             LOG.warning("another VM took the MAC of %s before its flows were removed; they were stopped", name)
         if self._has_older_keepers and self._server.is_confirmed and self._keeper:
             self._has_older_keepers = False
@@ -80,9 +81,9 @@ class Tripwires:
             self._start_keeper()
         if self._placed is not self._wanted:
             (gone, come), self._placed = difference(self._placed, self._wanted), self._wanted
-            outdated = [order for name in gone for order in self._orders.pop(name)]
+            outdated = [self._orders.pop(name) for name in gone]
             for name, wire in come.items():
-                self._orders[name] = [self._server.place(each) for each in transactions(wire)]
+                self._orders[name] = self._server.place(transaction(wire))
             for order in outdated:
                 self._server.cancel(order)
         if self._is_whole:
@@ -104,8 +105,8 @@ class Tripwires:
                 self._keeper_failure = f"they would fall with the agent, since `sleep` cannot be run: {error.strerror}"
 
 
-def transactions(wire: Tripwire) -> list[list[Operation]]:
-    """The server tries each at every commit. The first wait is one look-up, and spares it the scan in the second."""
+def transaction(wire: Tripwire) -> list[Operation]:
+    """The server tries this at every commit. The first wait is one look-up, and spares it the scans that follow."""
     owner = {wire.owner_key: wire.owner} if wire.owner else {}
     # Nova and libvirt name the same VM under different keys.
     same_owner = dict.fromkeys(VM_KEYS, wire.owner) if wire.owner and wire.owner_key in VM_KEYS else owner
@@ -117,20 +118,23 @@ def transactions(wire: Tripwire) -> list[list[Operation]]:
     ]
     name, peer = f"{MARKER_PORT}{wire.marker}", f"{MARKER_PORT}{wire.marker}p"
     cut = [
-        # The name must be free, since another of the guest's tripwires may have been first.
+        # The name must be free, since an earlier agent's tripwire may have been first.
         _wait([["name", "==", name]], "=="),
         *bridge.port_addition(name, SwitchPort(BRIDGE, peer, ofport=wire.marker), "marker"),
         *bridge.port_addition(peer, SwitchPort(BRIDGE, name), "peer"),
     ]
-    if wire.ofport:
-        # The flows serve any MAC at this number, which the switch itself gives to no other port for an hour.
-        kinds = [
-            [*newcomer, ["ofport_request", "==", wire.ofport]],
-            [same_mac, *newcomer, ["ofport", "==", wire.ofport]],
-        ]
-    else:
-        kinds = [[same_mac, *newcomer]]
-    return [[gone, _wait(where, "!="), *cut] for where in kinds]
+    if not wire.ofport:
+        return [gone, _wait([same_mac, *newcomer], "!="), *cut]
+    # The flows serve any MAC at this number, which the switch itself gives to no other port for an hour.
+    asks, has = [*newcomer, ["ofport_request", "==", wire.ofport]], [same_mac, *newcomer, ["ofport", "==", wire.ofport]]
+    return [gone, *_wait_for_either(asks, has), *cut]
+
+
+def _wait_for_either(*kinds: Clauses) -> list[Operation]:
+    """A wait knows no "or". So rows of each kind get a key, which is gone again before anyone else can see it."""
+    found = [["external_ids", "includes", as_map({_FOUND_KEY: ""})]]
+    marking = [edit_map("Interface", where, "external_ids", {_FOUND_KEY: ""}) for where in kinds]
+    return [*marking, _wait(found, "!="), edit_map("Interface", found, "external_ids", {_FOUND_KEY: None})]
 
 
 def _wait(where: Clauses, until: str) -> Operation:

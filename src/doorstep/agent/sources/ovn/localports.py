@@ -20,17 +20,23 @@ class LocalportSearch:
         # These are by datapath. The mapping is replaced, never changed.
         self.found: Mapping[int, tuple[str, ...]] = {}
         self._database = database
-        self._wanted = frozenset[int]()
+        # The first look has not ended on the new ones.
+        self._wanted = self._new = frozenset[int]()
         # Each datapath that lacks a metadata port maps to the time of the next look, and the wait after that.
         self._due: dict[int, tuple[float, float]] = {}
         self._in_flight: set[int] = set()
         self._news = False
 
     def want(self, datapaths: frozenset[int], having_one: Set[int]) -> None:
+        self._new = (self._new & datapaths) | (datapaths - self._wanted)
         self._wanted = datapaths
         self.found = {each: names for each, names in self.found.items() if each in datapaths}
         lacking = datapaths - (self.found.keys() & having_one)
         self._due = {each: self._due.get(each, (0.0, _FIRST_RETRY_SECONDS)) for each in lacking}
+
+    @property
+    def expects_names(self) -> bool:
+        return bool(self._new)
 
     def take_news(self) -> bool:
         news, self._news = self._news, False
@@ -52,6 +58,8 @@ class LocalportSearch:
 
     def _answered(self, batch: list[int], results: list[Any] | None) -> None:
         self._in_flight.difference_update(batch)
+        self._news |= not self._new.isdisjoint(batch)
+        self._new = self._new.difference(batch)
         if results is None:
             return
         names: dict[int, list[str]] = {datapath: [] for datapath in batch if datapath in self._wanted}

@@ -78,7 +78,9 @@ class OvnSource:
         knows_all = self._database.connected
         if not has_all:
             self._search.want(joined.datapaths, {each.datapath for each in localports})
-            condition.narrow(joined.names.union(self._interfaces), self._search.found, chassis)
+            # A port and its network's metadata port then cost the server one change, not two.
+            if not self._search.expects_names:
+                condition.narrow(joined.names.union(self._interfaces), self._search.found, chassis)
             knows_all = condition.is_confirmed and joined.datapaths <= condition.searched
         if self._snapshot is not None or knows_all:
             options = next(iter(self._database.rows["SB_Global"].values()), {}).get("options", {})
