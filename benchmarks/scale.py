@@ -7,8 +7,10 @@ import time
 
 from benchmarks import tools
 from benchmarks.tools import Client, Plugger, Table, first_answers, interface_of, ms, prepare, say
+from doorstep.common.ovsdb.standing import StandingOrders
 from doorstep.common.system.daemons import TRIPWIRE_KEEPER, Mark
 from doorstep.common.system.responder_control import counters
+from lab.clouds import CLOUDS
 from lab.clouds.base import Network, Port
 from lab.clouds.ovs import facts_of
 from lab.deployment import Deployment
@@ -21,26 +23,54 @@ TRUNKS = "/doorstep/v1/trunks"
 PLUGS = 20
 
 
-def _plug(site, plugger, ports):
-    plugger.plug([interface_of(port) for port in ports], None if site.cloud.ovn else list(map(facts_of, ports)))
+def _plug(cloud, plugger, ports):
+    plugger.plug([interface_of(port) for port in ports], None if cloud.ovn else list(map(facts_of, ports)))
 
 
-def _sync(site):
-    if site.cloud.ovn:
-        site.cloud.ovn.nbctl("--wait=hv", "sync")
+def _sync(cloud):
+    if cloud.ovn:
+        cloud.ovn.nbctl("--wait=hv", "sync")
 
 
-def populate(site, plugger, networks, ports):
+def _add_idle_ports(cloud, plugger, networks, ports):
     """Ports with an IPv4 and an IPv6 address, and no guest."""
     made = [Network(("10.0.0.0/16", "fd00::/64"), 1442) for _ in range(networks)]
     idle = [Port(made[number % networks], made[number % networks].allocate()) for number in range(ports)]
-    if site.cloud.ovn:
-        site.cloud.ovn.nbctl(*(word for network in made for word in site.cloud.network_words(network)))
-        site.cloud.save_all(idle)
-    _plug(site, plugger, idle)
-    wait_until(lambda: sum(port["ready"] for port in site.report()["ports"]) >= ports, "all ports", 300, 0.5)
-    _sync(site)
+    if cloud.ovn:
+        cloud.ovn.nbctl(*(word for network in made for word in cloud.network_words(network)))
+        cloud.save_all(idle)
+    _plug(cloud, plugger, idle)
     return made
+
+
+def populate(site, plugger, networks, ports):
+    made = _add_idle_ports(site.cloud, plugger, networks, ports)
+    wait_until(lambda: sum(port["ready"] for port in site.report()["ports"]) >= ports, "all ports", 300, 0.5)
+    _sync(site.cloud)
+    return made
+
+
+def _timed_plug(cloud, plugger, port):
+    if cloud.ovn:
+        cloud.bind(port)
+    time.sleep(0.2)
+    wait = first_answers([port.guest], lambda: _plug(cloud, plugger, [port]), 0.005)
+    time.sleep(0.3)
+    return wait
+
+
+def _alone(driver, networks, ports):
+    """Return the median wait on the same host with no agent, where each new guest's network has a server already."""
+    with Lab() as lab:
+        cloud = CLOUDS[driver](lab)
+        plugger = Plugger(cloud.host)
+        made = _add_idle_ports(cloud, plugger, networks, ports)
+        new = [prepare(cloud, cloud.port(made[number])) for number in range(PLUGS)]
+        servers = [tools.ready_made_server(cloud.host, port.network, [port]) for port in new]
+        plugger.plug(servers, None if cloud.ovn else [""] * PLUGS)
+        _sync(cloud)
+        tools.settle(tools.machine_cpu, 5)
+        return statistics.median(_timed_plug(cloud, plugger, port) for port in new)
 
 
 def idle_cpu(pids, seconds=30):
@@ -57,8 +87,11 @@ def restart_seconds(site):
     return time.monotonic() - started
 
 
-def _tripwire_cost(site, plugger, commits=200):
-    """What one commit costs the local ovsdb-server, less what it costs once they have fallen with their keeper."""
+def _tripwire_cost(site, plugger, count, commits=200):
+    """What one commit costs the local ovsdb-server, less what it costs once they have fallen with their keeper.
+
+    The second figure is the server's own floor: `count` transactions that only wait for a row in an empty table.
+    """
     server = [site.host.ovsdb_server.pid]
 
     def commit_cost():
@@ -73,27 +106,30 @@ def _tripwire_cost(site, plugger, commits=200):
     standing = commit_cost()
     site.doorstep.stop(signal.SIGKILL)
     Mark(TRIPWIRE_KEEPER, site.state).end_processes()
-    return standing - commit_cost()
+    without = commit_cost()
+    waiting = StandingOrders("Open_vSwitch", site.host.ovsdb, "benchmark")
+    wait_until(waiting.connect, "the database")
+    for _ in range(count):
+        waiting.place([{"op": "wait", "table": "QoS", "where": [], "columns": [], "until": "!=", "rows": []}])
+    waiting.flush()
+    return standing - without, commit_cost() - without
 
 
 def _local(driver, networks, ports):
     say(f"{driver}: {ports} ports on {networks} networks")
+    alone = _alone(driver, networks, ports)
     with Lab() as lab:
         site = Deployment(lab, driver, InstantUpstream(lab))
         plugger, host = Plugger(site.host), site.host
         made = populate(site, plugger, networks, ports)
         new = [prepare(site.cloud, site.cloud.port(made[number])) for number in range(PLUGS)]
-        _sync(site)
+        _sync(site.cloud)
         tools.settle(tools.machine_cpu, 5)
         groups = site.pids(), [host.ovsdb_server.pid], [each.pid for each in (host.vswitchd, host.controller) if each]
         waits, costs = [], []
         for port in new:
             before = list(map(cpu_seconds, groups))
-            if site.cloud.ovn:
-                site.cloud.bind(port)
-            time.sleep(0.2)
-            waits.append(first_answers([port.guest], lambda port=port: _plug(site, plugger, [port]), 0.005))
-            time.sleep(0.3)
+            waits.append(_timed_plug(site.cloud, plugger, port))
             costs.append([cpu_seconds(pids) - earlier for pids, earlier in zip(groups, before, strict=True)])
         # Without the extremes, since the half-minutely audit falls into one plug or another.
         means = [statistics.mean(sorted(each)[2:-2]) for each in zip(*costs, strict=True)]
@@ -101,23 +137,26 @@ def _local(driver, networks, ports):
         held = f"{pss_mib(pids):.0f} MiB", descriptors(pids), f"{idle_cpu(pids):.1%}"
         return (
             ms(statistics.median(waits)),
+            ms(alone),
             *map(ms, means),
             *held,
             ms(restart_seconds(site)),
-            ms(_tripwire_cost(site, plugger)),
+            *map(ms, _tripwire_cost(site, plugger, ports + PLUGS)),
         )
 
 
 def run(_):
     cases = [(driver, *size) for driver in ("ovn", "ovs") for size in ((20, 100), (200, 1000))]
     table = Table(("Measure", *(f"`{driver}`, {ports:,} ports" for driver, _, ports in cases)))
-    labels = ("One more port: plug to first answer", "One more port: Doorstep's CPU time")
+    labels = ("One more port: plug to first answer", "The same with no agent")
+    labels += ("One more port: Doorstep's CPU time",)
     labels += ("One more port: CPU time of the local ovsdb-server",)
     labels += ("One more port: CPU time of ovs-vswitchd and ovn-controller", "Memory (PSS)", "Open descriptors")
     labels += (
         "CPU when idle, of one core",
         "Agent restart to in sync",
         "Tripwires: CPU time of ovsdb-server for each commit",
+        "The same for as many of the simplest waiting transaction",
     )
     for row in zip(labels, *(_local(*case) for case in cases), strict=True):
         table.add(*row)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from doorstep.common.contracts.records import FACTS_KEY
 from doorstep.common.ovsdb.database import Database, as_map
-from lab.guest import METADATA
+from lab.guest import METADATA, Guest
 from lab.system import inside, ip, wait_until
 from lab.traffic import META_DATA
 from lab.usage import cpu_seconds
@@ -112,6 +112,18 @@ def prepare(cloud, port):
     network = port.network
     ip(f"neighbour replace {network.next_hop} lladdr {network.metadata_mac} dev eth0", namespace=port.guest.namespace)
     return port
+
+
+def ready_made_server(host, network, guests):
+    """Return the Interface row of a server that answers these ports' guests on the network's metadata port."""
+    lab, server = host.lab, Guest(host, network.metadata_mac, [network.addresses(2)[0]])
+    neighbours = (f"neighbour replace {port.addresses[0]} lladdr {port.mac} dev eth0" for port in guests)
+    ip(f"address add {METADATA[4]}/32 dev eth0", *neighbours, namespace=server.namespace)
+    config = lab.directory / f"{server.namespace}.cfg"
+    config.write_text("global\n nbthread 1\n maxconn 200\nfrontend a\n mode http\n bind :80\n http-request return\n")
+    daemon = lab.daemon(server.namespace, "haproxy", "-f", config, namespace=server.namespace)
+    daemon.wait_until(lambda: server.run("ss", "-Hltn").stdout, "a server")
+    return {"name": server.tap, "external_ids": as_map({"iface-id": network.metadata_port_id})}
 
 
 def first_answers(guests, start, interval, most_seconds=180):

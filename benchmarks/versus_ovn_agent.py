@@ -6,15 +6,13 @@ from collections import defaultdict
 
 from benchmarks import tools
 from benchmarks.tools import Plugger, Table, first_answers, interface_of, ms, prepare, say
-from doorstep.common.ovsdb.database import as_map
 from lab.clouds import OvnCloud
 from lab.clouds.base import Network, Port
-from lab.guest import Guest
 from lab.instant import InstantUpstream
 from lab.openstack.nova import Nova
 from lab.openstack.stock_agent import StockAgent
 from lab.site import Lab
-from lab.system import ip, processes_in
+from lab.system import processes_in
 from lab.usage import cpu_seconds, pss_mib
 from lab.vm import cloud_init
 
@@ -79,20 +77,7 @@ class OvnAlone(Side):
         pass
 
     def interfaces_for(self, port):
-        lab, network = self.lab, port.network
-        server = Guest(self.cloud.host, network.metadata_mac, [network.addresses(2)[0]])
-        neighbour = f"neighbour replace {port.addresses[0]} lladdr {port.mac} dev eth0"
-        ip("address add 169.254.169.254/32 dev eth0", neighbour, namespace=server.namespace)
-        config = lab.directory / f"{server.namespace}.cfg"
-        config.write_text(
-            "global\n nbthread 1\n maxconn 200\nfrontend a\n mode http\n bind :80\n http-request return\n"
-        )
-        daemon = lab.daemon(server.namespace, "haproxy", "-f", config, namespace=server.namespace)
-        daemon.wait_until(lambda: server.run("ss", "-Hltn").stdout, "a server")
-        return [
-            {"name": server.tap, "external_ids": as_map({"iface-id": network.metadata_port_id})},
-            interface_of(port),
-        ]
+        return [tools.ready_made_server(self.cloud.host, port.network, [port]), interface_of(port)]
 
 
 def _one_at_a_time():

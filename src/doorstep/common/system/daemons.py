@@ -39,6 +39,7 @@ class Program:
     command: Callable[[], list[str]]
     # This ends it without failing a request.
     gentle_signal: int = signal.SIGTERM
+    variables: tuple[tuple[str, str], ...] = ()
 
 
 HAPROXY = Program(
@@ -54,7 +55,13 @@ HAPROXY = Program(
     ],
     signal.SIGUSR1,
 )
-RESPONDER = Program("responder", paths.RESPONDER_SOCKET, lambda: [sys.executable, "-P", "-m", "doorstep.responder"])
+RESPONDER = Program(
+    "responder",
+    paths.RESPONDER_SOCKET,
+    lambda: [sys.executable, "-P", "-m", "doorstep.responder"],
+    # It speaks no TLS, but aiohttp would keep 2 MiB of the system's CAs.
+    variables=(("SSL_CERT_FILE", os.devnull),),
+)
 
 
 def unprivileged_user(name: str | None) -> pwd.struct_passwd:
@@ -158,7 +165,7 @@ class Daemon:
                 self._child = subprocess.Popen(
                     self.program.command(),
                     cwd=self._directory.path,
-                    env=self._mark.environment(),
+                    env=self._environment(),
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
@@ -178,7 +185,10 @@ class Daemon:
         self._end_strays()
         os.chdir(self._directory.path)
         command = self.program.command()
-        os.execve(command[0], command, self._mark.environment())
+        os.execve(command[0], command, self._environment())
+
+    def _environment(self) -> dict[str, str]:
+        return self._mark.environment() | dict(self.program.variables)
 
     def last_words(self) -> str:
         """Return the end of the program's log, without the times and process IDs that differ at each attempt."""
