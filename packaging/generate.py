@@ -36,7 +36,8 @@ its values together 16 references such as `$state_path`.
 def reference():
     lines = [INTRODUCTION]
     for section, options in (OPTIONS | ISSUER_OPTIONS).items():
-        lines += [f"## [{section}]", "", "| Option | Default | Meaning |", "|---|---|---|"]
+        where = ["This section goes in [the issuer's own file](issuer.md).", ""] if section in ISSUER_OPTIONS else []
+        lines += [f"## [{section}]", "", *where, "| Option | Default | Meaning |", "|---|---|---|"]
         for option in options:
             default = f"`{default_of(option)}`" if default_of(option) else ""
             lines.append(f"| `{option.name}` | {default} | {option.help} |")

@@ -1,7 +1,7 @@
 """Write the rules of port 80: limits, identity, and the choice between Nova and the responder."""
 
 from doorstep.agent.plan.haproxy import guards, issuer, limits, nova, syntax
-from doorstep.agent.plan.haproxy.syntax import LOOK_UP_GUEST, PATIENT, Environment, field, section
+from doorstep.agent.plan.haproxy.syntax import LOOK_UP_GUEST, PATIENT, TEXT, Environment, field, section
 from doorstep.agent.snapshot import Services
 from doorstep.common.config.settings import Settings
 from doorstep.common.contracts import paths
@@ -11,8 +11,7 @@ from doorstep.common.contracts.proxy import AWAY, GUEST_HEADER, MAX_WAIT_SECONDS
 # Line, headers and body together. Nova's only POST is a password of about 1 KiB.
 MAX_REQUEST_BYTES = 16384
 _ALLOWED_HEADERS = "accept|content-length|content-type|if-none-match|transfer-encoding|user-agent"
-_TEXT = "content-type text/plain"
-_UNAVAILABLE = f'{_TEXT} string "Metadata is not available yet. Try again.\\n" hdr Retry-After 1'
+_UNAVAILABLE = f'{TEXT} string "Metadata is not available yet. Try again.\\n" hdr Retry-After 1'
 
 
 def metadata_sections(services: Services, environment: Environment) -> list[str]:
@@ -44,7 +43,7 @@ def _frontend(settings: Settings, environment: Environment) -> str:
     route = field(Field.ROUTE, "txn")
     second_signature = f"http-request add-header {SECOND_SIGNATURE_HEADER} %[{field(Field.SECOND_SIGNATURE, 'txn')}]"
     # Closing on bytes that are still arriving would reset the connection, so the answer waits for them.
-    too_large = f'tarpit status 413 {_TEXT} string "The request is over {MAX_REQUEST_BYTES} bytes.\\n"'
+    too_large = f'tarpit status 413 {TEXT} string "The request is over {MAX_REQUEST_BYTES} bytes.\\n"'
     lines = [
         *syntax.binds(80, environment),
         *(syntax.access_log("metadata", True, guards.LOG_FIELDS) if settings.access_log else []),
@@ -67,7 +66,7 @@ def _frontend(settings: Settings, environment: Environment) -> str:
         f"http-request tarpit status 503 {_UNAVAILABLE} unless {{ var(txn.guest) -m found }}",
         *guards.rules(has_log=bool(settings.access_log)),
         *([f"http-request allow if {issuer.ASKS}"] if settings.issuer else []),
-        f'http-request return status 404 {_TEXT} string "This port belongs to no instance.\\n"'
+        f'http-request return status 404 {TEXT} string "This port belongs to no instance.\\n"'
         f" if {{ {route} -m str {Route.NO_INSTANCE} }} !own_path",
         *limits.take_place(settings),
         # A script that pipes a request into nc half-closes, which looks like giving up. Libraries never do, and

@@ -11,6 +11,7 @@ from doorstep.common.model.addresses import LINK_LOCAL
 LOOK_UP_GUEST = f"src,map_ip({paths.GUESTS_MAP})"
 # A section with this line takes a close from the client for a half-close, and still answers.
 PATIENT = "no option abortonclose"
+TEXT = "content-type text/plain"
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ stored, and any host that can derive the key accepts it.
 
 from collections.abc import Iterator
 
-from doorstep.agent.plan.haproxy.syntax import field
+from doorstep.agent.plan.haproxy.syntax import TEXT, field
 from doorstep.common.contracts.identity import Field
 
 PATH = "/latest/api/token"
@@ -16,7 +16,6 @@ IS_WRONG = "!has_token !asks_token { var(req.token) -m reg '^[\\w.+/=-]+$' }"
 
 _TTL_HEADER = f"{HEADER}-ttl-seconds"
 _MAX_SECONDS = 21600
-_TEXT = "content-type text/plain"
 _MAC = "hmac(sha256,req.key),hex"
 
 
@@ -46,15 +45,15 @@ def check() -> Iterator[str]:
 
 def issue() -> Iterator[str]:
     """These answer every request that reaches them."""
-    wrong_method = f'{_TEXT} string "A token is asked for with PUT.\\n" hdr Allow PUT'
+    wrong_method = f'{TEXT} string "A token is asked for with PUT.\\n" hdr Allow PUT'
     yield f"http-request return status 405 {wrong_method} unless {{ method PUT }}"
     yield "http-request unset-var(txn.ttl)"
     is_number = f"{{ req.fhdr({_TTL_HEADER}) -m reg '^[0-9]{{1,5}}$' }}"
     yield f"http-request set-var(req.ttl) req.fhdr({_TTL_HEADER}),add(0) if {is_number}"
-    wrong_ttl = f'{_TEXT} string "{_TTL_HEADER} must be a number from 1 to {_MAX_SECONDS}.\\n"'
+    wrong_ttl = f'{TEXT} string "{_TTL_HEADER} must be a number from 1 to {_MAX_SECONDS}.\\n"'
     yield f"http-request return status 400 {wrong_ttl} unless {{ var(req.ttl) -m int 1:{_MAX_SECONDS} }}"
     yield "http-request set-var(req.expiry) var(req.ttl),mul(1000)"
     yield "http-request set-var(req.expiry) date(0,ms),add(req.expiry)"
     yield f"http-request set-var(req.key) {field(Field.TOKEN_KEY, 'txn')}"
     token = f"%[var(req.expiry)].%[var(req.expiry),concat(),{_MAC}]"
-    yield f"http-request return status 200 {_TEXT} lf-string {token} hdr {_TTL_HEADER} %[var(req.ttl)]"
+    yield f"http-request return status 200 {TEXT} lf-string {token} hdr {_TTL_HEADER} %[var(req.ttl)]"
