@@ -11,6 +11,7 @@ from doorstep.agent.plan.tripwires import marker_of, plan_tripwires
 from doorstep.agent.snapshot import Skipped
 from doorstep.common.contracts.devices import BridgePort, MetadataPort
 from doorstep.common.model.addresses import GATEWAY_MAC, LINK_LOCAL, POOL_MAC, alias_prefix, slot_of
+from doorstep.common.model.cache import PortCache
 from doorstep.common.ovsdb.database import as_uuid
 from tests.unit.support import INSTANCES, METADATA_PORT, TAPS, a_port, planned
 
@@ -132,7 +133,7 @@ def test_a_tripwire_adds_the_guests_marker_once_the_guest_has_gone_and_another_v
     tap = replace(TAPS["tap0"], vm_id=INSTANCES[0], vm_key="vm-id")
     twin = a_port(1, mac=MAC, network_id="net1")
     plan, switch = planned(a_port(), twin, interfaces={"tap0": tap, "tap1": replace(TAPS["tap1"], attached_mac=MAC)})
-    tripwire = plan_tripwires(plan.guarded, switch, plan.strangers)["tap0"]
+    tripwire = plan_tripwires(plan.guarded, switch, plan.strangers, PortCache())["tap0"]
     [gone, newcomer, absent, interface, _, addition, *_] = transaction(tripwire)
     assert (gone["until"], gone["rows"], newcomer["until"], newcomer["rows"]) == ("==", [], "!=", [])
     assert gone["where"] == [

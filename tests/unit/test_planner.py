@@ -93,7 +93,7 @@ class Host(RuleBasedStateMachine):
             self.plan, self.pool, self.switch = plan, plan.slots, switch_with(plan.switch_ports)
         fresh, table = self.make_plan(PortCache()), self.table
         assert fresh == self.plan
-        tripwires = plan_tripwires(fresh.guarded, self.switch, fresh.strangers)
+        tripwires = plan_tripwires(fresh.guarded, self.switch, fresh.strangers, PortCache())
         assert tripwires.keys() == {each.port.interface for each in fresh.ports.values()} - {None}
         wanted_flows = [flow for group in fresh.flows.values() for flow in group]
         assert len({flow.match for flow in wanted_flows}) == len(wanted_flows)

@@ -78,7 +78,7 @@ class Reconciler:
         self.responder = Responder(directory, settings.manage_services)
         self.tripwires = Tripwires(settings, directory)
         self._local, self._user, self._rundir = local, user, settings.ovs_rundir
-        self._cache = PortCache()
+        self._cache, self._tripwires_cache = PortCache(), PortCache()
         self._planned: tuple[object, Plan] | None = None
         # A new guest waits for three programs. This runs one beside the next step.
         self._beside = ThreadPoolExecutor(1)
@@ -135,7 +135,7 @@ class Reconciler:
         self._publish_identities(plan)
         with self._step(Code.GATEWAY):
             routing.result()
-        self.tripwires.apply(plan_tripwires(plan.guarded, switch, plan.strangers))
+        self.tripwires.apply(plan_tripwires(plan.guarded, switch, plan.strangers, self._tripwires_cache))
         unready, refused = self._install_flows(plan, switch)
         with self._step(Code.CONNECTIONS):
             self._sweep(plan)
@@ -316,7 +316,8 @@ class Reconciler:
             return
         done = {each.interface for each in plan.skipped.values() if not each.waiting}
         done.update(each.port.interface for port_id, each in plan.ports.items() if port_id not in unready)
-        if operations := bridge.acknowledgements(each for name, each in switch.interfaces.items() if name in done):
+        due = (each for name, each in switch.interfaces.items() if not each.is_acknowledged and name in done)
+        if operations := bridge.acknowledgements(due):
             self._local.transact(operations)
 
     def _audit(self) -> None:

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from doorstep.agent.plan.tripwires import Guarded, Tripwire, plan_tripwires
 from doorstep.common.contracts.report import PlannedPort, Report
+from doorstep.common.model.cache import PortCache
 from doorstep.common.model.switch import Switch
 
 
@@ -27,7 +28,7 @@ def plan_standby(last: Report, switch: Switch) -> Standby:
     kept = [each for each in ports if each.port_id not in lost_ids]
     guarded = [Guarded(p.port_id, p.interface, p.mac, p.bridge_port) for p in kept if p.interface]
     strangers = switch.interfaces.keys() - {each.interface for each in last.ports}
-    return Standby(_cookies(kept), _cookies(lost), plan_tripwires(guarded, switch, strangers))
+    return Standby(_cookies(kept), _cookies(lost), plan_tripwires(guarded, switch, strangers, PortCache()))
 
 
 def _is_unplugged(port: PlannedPort, switch: Switch) -> bool:

@@ -8,12 +8,13 @@ removes it, after those flows, when it has caught up.
 
 import zlib
 from collections import defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 
 from msgspec import Struct
 
 from doorstep.common.contracts.devices import BridgePort
-from doorstep.common.model.switch import Switch
+from doorstep.common.model.cache import PortCache
+from doorstep.common.model.switch import Interface, Switch
 
 # The switch gives a port one of these numbers only when it is asked to.
 _MARKERS = range(32768, 65280)
@@ -47,7 +48,9 @@ def marker_of(port_id: str) -> int:
     return _MARKERS[zlib.crc32(port_id.encode()) % len(_MARKERS)]
 
 
-def plan_tripwires(ports: Iterable[Guarded], switch: Switch, strangers: Container[str | None]) -> dict[str, Tripwire]:
+def plan_tripwires(
+    ports: Iterable[Guarded], switch: Switch, strangers: Container[str | None], cache: PortCache
+) -> dict[str, Tripwire]:
     """Return the tripwires by the name of the guest's interface.
 
     An interface that has the guest's MAC or number already is on another network or bridge, and trips nothing.
@@ -61,15 +64,19 @@ def plan_tripwires(ports: Iterable[Guarded], switch: Switch, strangers: Containe
     wires = {}
     for port in ports:
         if interface := switch.interfaces.get(port.interface):
-            mac, ofport = interface.attached_mac or port.mac, port.bridge_port.ofport if port.bridge_port else None
-            rows = by_mac_or_number.get(ofport or mac, ())
-            wires[interface.name] = Tripwire(
-                interface=interface.uuid,
-                owner_key=interface.vm_key if interface.vm_id else "iface-id",
-                owner=interface.vm_id or interface.iface_id,
-                mac=mac,
-                twins=tuple(sorted([row for row in rows if row != interface.uuid])),
-                ofport=ofport,
-                marker=marker_of(port.port_id),
-            )
+            shared = port.bridge_port.ofport if port.bridge_port else interface.attached_mac or port.mac
+            wires[interface.name] = cache.get(interface.name, _tripwire, port, interface, by_mac_or_number[shared])
+    cache.end_pass()
     return wires
+
+
+def _tripwire(port: Guarded, interface: Interface, alike: Sequence[int]) -> Tripwire:
+    return Tripwire(
+        interface=interface.uuid,
+        owner_key=interface.vm_key if interface.vm_id else "iface-id",
+        owner=interface.vm_id or interface.iface_id,
+        mac=interface.attached_mac or port.mac,
+        twins=tuple(sorted(row for row in alike if row != interface.uuid)),
+        ofport=port.bridge_port.ofport if port.bridge_port else None,
+        marker=marker_of(port.port_id),
+    )

@@ -28,6 +28,8 @@ class Interface(Struct, frozen=True):
     acknowledgement: str | None = None
     mtu: int | None = None
     link_down: bool = False
+    # The acknowledgement is for these very facts.
+    is_acknowledged: bool = False
 
     @property
     def is_open(self) -> bool:

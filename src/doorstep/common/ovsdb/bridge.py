@@ -60,11 +60,13 @@ def bridge_removal(switch: Switch) -> list[Operation]:
 
 
 def acknowledgements(interfaces: Iterable[Interface]) -> list[Operation]:
-    """Tell Neutron's agent that the facts on these ports have been acted on, where it has not been told yet."""
+    """Tell Neutron's agent that the facts on these ports have been acted on."""
     return [
-        edit_map("Port", is_row(each.port_uuid), "external_ids", {records.READY_KEY: value})
+        edit_map(
+            "Port", is_row(each.port_uuid), "external_ids", {records.READY_KEY: records.acknowledgement(each.facts)}
+        )
         for each in interfaces
-        if each.facts is not None and (value := records.acknowledgement(each.facts)) != each.acknowledgement
+        if each.facts is not None
     ]
 
 

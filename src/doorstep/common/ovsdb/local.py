@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Mapping
 
 from doorstep.common.contracts.paths import TRIPWIRES_LOCK
-from doorstep.common.contracts.records import FACTS_KEY, READY_KEY
+from doorstep.common.contracts.records import FACTS_KEY, READY_KEY, acknowledgement
 from doorstep.common.model.cache import PortCache
 from doorstep.common.model.switch import MAC_KEY, OWNER_KEY, VM_KEYS, Bridge, Interface, Switch
 from doorstep.common.ovsdb.database import Database, Row
@@ -62,6 +62,7 @@ def read_switch(rows: Mapping[str, Mapping[int, Row]], cache: PortCache) -> Swit
 def _interface(bridge: str, port_key: int, port_ids: Mapping[str, str], key: int, row: Row) -> Interface:
     ids = row["external_ids"]
     vm_key = VM_KEYS[0] if ids.get(VM_KEYS[0]) else VM_KEYS[1]
+    facts, acknowledged = port_ids.get(FACTS_KEY), port_ids.get(READY_KEY)
     return Interface(
         name=row["name"],
         bridge=bridge,
@@ -72,8 +73,9 @@ def _interface(bridge: str, port_key: int, port_ids: Mapping[str, str], key: int
         attached_mac=ids.get(MAC_KEY),
         vm_id=ids.get(vm_key) or None,
         vm_key=vm_key,
-        facts=port_ids.get(FACTS_KEY),
-        acknowledgement=port_ids.get(READY_KEY),
+        facts=facts,
+        acknowledgement=acknowledged,
+        is_acknowledged=facts is not None and acknowledged == acknowledgement(facts),
         mtu=row["mtu"] if 68 <= (row["mtu"] or 0) <= 65535 else None,
         link_down=row["link_state"] == "down",
     )
