@@ -146,6 +146,7 @@ def test_backends_fail_over_and_a_bad_name_harms_only_its_channel(site):
         stopped.start()
         site.set_channels()
         site.set_channels(**pair(first, second, networks=["*"]))
+        wait_until(lambda: all(row["status"] != "DOWN" for row in site.haproxy.statistics()), "both to be up")
 
 
 def test_a_backend_can_be_named(site):

@@ -130,3 +130,14 @@ def test_a_guest_is_never_given_a_channel_in_the_form_that_it_had_while_unused(l
     wait_until(lambda: site.report()["in_sync"], "the reload")
     assert port.guest.request("/x", port=81).status == 200
     assert (len(old.received), len(new.received)) == (0, 1)
+
+
+def test_a_backend_that_was_down_when_the_last_guest_left_is_not_held_to_be_down(lab):
+    site, web = Deployment(lab, "ovs"), Upstream(lab, secret=None)
+    port = site.boot()
+    web.stop()
+    site.set_channels(web={"protocol": "http", "port": 81, "backends": [at(web)], "networks": ["*"]})
+    wait_until(lambda: row(site, web)["status"] == "DOWN", "the check to fail")
+    site.cloud.destroy(port)
+    wait_checks(site, web, running=False)
+    assert row(site, web)["status"] == "no check"

@@ -24,6 +24,8 @@ local function set_checks(name, is_on)
     checking[name] = is_on
     for _, server in pairs(core.backends[name].servers) do
         if is_on then server:check_enable() else server:check_disable() end
+        -- A channel's next guest may come days later, and must not be kept from a backend that is down today.
+        if not is_on and name ~= "nova" then server:check_force_up() end
     end
 end
 
