@@ -4,6 +4,7 @@ import shutil
 import uuid
 
 from lab.agent import write_ini
+from lab.openstack.access_log import AccessLog
 from lab.openstack.rest import Client
 from lab.openstack.services import MariaDb, RabbitMq
 from lab.openstack.venvs import NEUTRON
@@ -42,10 +43,11 @@ class Neutron:
             self.manage("--subproject", "doorstep", "upgrade", "heads")
         if self.rabbit:
             self.rabbit.wait()
+        self.access_log = AccessLog(self.directory)
         self.api = lab.daemon(
             f"{self.directory.name}-api",
             *(NEUTRON.program("gunicorn"), f"--bind={self.address}:{self.port}", "--threads=4"),
-            *("--timeout=300", "--no-control-socket", "lab_neutron_wsgi:application"),
+            *("--timeout=300", "--no-control-socket", *self.access_log.options, "lab_neutron_wsgi:application"),
             env=self.env,
         )
         self.rpc = None if ovn else self.daemon("neutron-rpc-server")

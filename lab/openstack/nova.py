@@ -16,6 +16,7 @@ from dataclasses import dataclass
 
 from lab.agent import SECRET, write_ini
 from lab.guest import Answer
+from lab.openstack.access_log import AccessLog
 from lab.openstack.venvs import INSIDE, NOVA
 from lab.system import kill, run
 
@@ -41,10 +42,17 @@ class Nova:
         self._cache_seconds, self._neutron_options = cache_seconds, {}
         shutil.copytree(NOVA.cached("databases", self._migrate), self.directory, dirs_exist_ok=True)
         config_file = self._configure(self.directory)
+        self.access_log = AccessLog(self.directory)
         self.server = lab.daemon(
             self.directory.name,
             *(NOVA.program("gunicorn"), f"--bind={self.address}:{self.port}", f"--workers={workers}"),
-            *("--threads=4", "--timeout=300", "--no-control-socket", "lab_nova_wsgi:application"),
+            *(
+                "--threads=4",
+                "--timeout=300",
+                "--no-control-socket",
+                *self.access_log.options,
+                "lab_nova_wsgi:application",
+            ),
             env={**NOVA.env, "OS_NOVA_CONFIG_DIR": str(self.directory)},
         )
         self._seeder = self._start_seeder(config_file)

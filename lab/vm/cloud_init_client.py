@@ -1,10 +1,15 @@
 """Runs under the distribution's Python with cloud-init on its path: one JSON request in, one answer out."""
 
 import base64
+import ctypes
+import gc
 import importlib
 import json
 import logging
 import logging.handlers
+import math
+import multiprocessing
+import os
 import sys
 import tempfile
 import time
@@ -13,6 +18,8 @@ from pathlib import Path
 from cloudinit import distros, helpers
 from cloudinit.net import eni, netplan, network_state
 from cloudinit.sources.helpers import openstack
+
+_NETWORK_NAMESPACE = 0x40000000
 
 
 def crawl(scratch, datasource, url):
@@ -48,6 +55,49 @@ def crawl(scratch, datasource, url):
     }
 
 
+def crawl_together(scratch, datasource, url, namespaces, most_seconds):
+    """Fork once cloud-init is loaded, so that no guest's time holds Python's start."""
+    importlib.import_module(f"cloudinit.sources.DataSource{datasource}")
+    distros.fetch("debian")
+    # The collector would make each child copy all of the parent's memory.
+    gc.freeze()
+    forking = multiprocessing.get_context("fork")
+    signal, trigger = os.pipe()
+
+    def guest(namespace, parent):
+        os.close(trigger)
+        _enter(namespace)
+        parent.send("ready")
+        os.read(signal, 1)
+        try:
+            found = crawl(tempfile.mkdtemp(dir=scratch), datasource, url)
+        except SystemExit:
+            found = None
+        parent.send((time.monotonic(), found))
+
+    children = []
+    for namespace in namespaces:
+        child, parent = forking.Pipe(duplex=False)
+        forking.Process(target=guest, args=(namespace, parent), daemon=True).start()
+        parent.close()
+        children.append(child)
+    for child in children:
+        child.recv()
+    started = time.monotonic()
+    # Closing the pipe wakes all of its readers at once.
+    os.close(trigger)
+    deadline = started + most_seconds
+    # Those that are still crawling end with this process.
+    ends = [child.recv() if child.poll(max(0, deadline - time.monotonic())) else (math.inf, None) for child in children]
+    return [(ended - started, found) for ended, found in ends]
+
+
+def _enter(namespace):
+    with open(f"/run/netns/{namespace}") as file:
+        if ctypes.CDLL(None, use_errno=True).setns(file.fileno(), _NETWORK_NAMESPACE):
+            raise OSError(ctypes.get_errno(), f"cannot enter {namespace}")
+
+
 def convert(scratch, network_data, names_by_mac):
     config = openstack.convert_net_json(network_data, known_macs=names_by_mac)
     state = network_state.parse_net_config_data(config, skip_broken=False)
@@ -62,4 +112,5 @@ def convert(scratch, network_data, names_by_mac):
 if __name__ == "__main__":
     request = json.load(sys.stdin)
     with tempfile.TemporaryDirectory() as folder:
-        json.dump({"crawl": crawl, "convert": convert}[request.pop("action")](folder, **request), sys.stdout)
+        action = {"crawl": crawl, "crawl_together": crawl_together, "convert": convert}[request.pop("action")]
+        json.dump(action(folder, **request), sys.stdout)
