@@ -8,6 +8,7 @@ alternates between it and `pause`, which answers 503 after a quarter of a second
 from doorstep.agent.plan.haproxy import tls
 from doorstep.agent.plan.haproxy.syntax import PATIENT, Environment, jail_bind, section
 from doorstep.agent.snapshot import Servers, Services
+from doorstep.common.config.settings import Nova
 from doorstep.common.contracts import paths
 from doorstep.common.contracts.proxy import CHECK_SECONDS, HOLD_SECONDS, REFUSED_BOTH, RETRY_HEADER, TURN_HEADER
 
@@ -106,9 +107,29 @@ def _nova(services: Services) -> str:
         f"weight 0 maxconn {nova.concurrency} check inter {nova.check_interval or CHECK_SECONDS}s fall 1 rise 1"
         " observe layer4 error-limit 1 on-error fail-check"
     )
+    servers = []
     for (name, address), (written, _) in zip(nova_servers(services).items(), services.nova_servers, strict=True):
-        lines.append(f"server {name} {address} {options}" + (f" {tls.for_nova(services, written)}" if nova.tls else ""))
-    return section("backend nova", lines)
+        security = f" {tls.for_nova(services, written)}" if nova.tls else ""
+        servers.append(f"server {name} {address} {options}{security}")
+    return section("backend nova", [*lines, *_with_affinity(servers, nova)])
+
+
+def _with_affinity(servers: list[str], nova: Nova) -> list[str]:
+    """Give each instance its own connections, so that it stays with the worker of Nova that has it cached.
+
+    cloud-init reconnects for each request, so the pool is keyed by the instance and not by the guest's connection.
+    """
+    # Without `pool-low-conn`, HAProxy closes an idle connection whenever it has as many as were ever busy at once.
+    keyed = f"req.hdr(x-instance-id) pool-low-conn {nova.concurrency}"
+    return [
+        ".if version_atleast(3.0)",
+        # Before version 3.4, `default-server` does not pass this option on.
+        *(f"{server} pool-conn-name {keyed}" for server in servers),
+        ".else",
+        # Older versions key a pool by the SNI, which is free for this only where there is no TLS to send it.
+        *(server if nova.tls else f"{server} sni {keyed}" for server in servers),
+        ".endif",
+    ]
 
 
 def _choose_server(servers: Servers) -> list[str]:
