@@ -7,6 +7,7 @@ import time
 
 from benchmarks import tools
 from benchmarks.tools import Client, Plugger, Table, first_answers, interface_of, ms, prepare, say
+from doorstep.common.ovsdb.database import as_map
 from doorstep.common.ovsdb.standing import StandingOrders
 from doorstep.common.system.daemons import TRIPWIRE_KEEPER, Mark
 from doorstep.common.system.responder_control import counters
@@ -16,7 +17,7 @@ from lab.clouds.ovs import facts_of
 from lab.deployment import Deployment
 from lab.instant import InstantUpstream
 from lab.site import Lab
-from lab.system import wait_until
+from lab.system import ip, wait_until
 from lab.usage import cpu_seconds, descriptors, pss_mib
 
 TRUNKS = "/doorstep/v1/trunks"
@@ -59,7 +60,18 @@ def _timed_plug(cloud, plugger, port):
     return wait
 
 
-def _alone(driver, networks, ports):
+def _add_links(cloud, plugger, networks):
+    """Give each network the veth pair that Doorstep would, from br-int to a second bridge."""
+    host, pairs = cloud.host, [(f"outer{number}", f"inner{number}") for number in range(len(networks))]
+    for outer, inner in pairs:
+        ip(f"link add {outer} up type veth peer name {inner}", f"link set {inner} up", namespace=host.namespace)
+    ids = (as_map({"iface-id": network.metadata_port_id}) for network in networks)
+    plugger.plug([{"name": outer, "external_ids": each} for (outer, _), each in zip(pairs, ids, strict=True)])
+    host.vsctl("add-br", "second", "--", "set", "Bridge", "second", "datapath_type=netdev", "fail_mode=secure")
+    host.vsctl(*(word for _, inner in pairs for word in ("--", "add-port", "second", inner)))
+
+
+def _alone(driver, networks, ports, with_links=False):
     """Return the median wait on the same host with no agent, where each new guest's network has a server already."""
     with Lab() as lab:
         cloud = CLOUDS[driver](lab)
@@ -68,6 +80,8 @@ def _alone(driver, networks, ports):
         new = [prepare(cloud, cloud.port(made[number])) for number in range(PLUGS)]
         servers = [tools.ready_made_server(cloud.host, port.network, [port]) for port in new]
         plugger.plug(servers, None if cloud.ovn else [""] * PLUGS)
+        if with_links:
+            _add_links(cloud, plugger, made[PLUGS:])
         _sync(cloud)
         tools.settle(tools.machine_cpu, 5)
         return statistics.median(_timed_plug(cloud, plugger, port) for port in new)
@@ -117,7 +131,8 @@ def _tripwire_cost(site, plugger, count, commits=200):
 
 def _local(driver, networks, ports):
     say(f"{driver}: {ports} ports on {networks} networks")
-    alone = _alone(driver, networks, ports)
+    alone = ms(_alone(driver, networks, ports))
+    linked = ms(_alone(driver, networks, ports, True)) if driver == "ovn" and networks > PLUGS else ""
     with Lab() as lab:
         site = Deployment(lab, driver, InstantUpstream(lab))
         plugger, host = Plugger(site.host), site.host
@@ -137,7 +152,8 @@ def _local(driver, networks, ports):
         held = f"{pss_mib(pids):.0f} MiB", descriptors(pids), f"{idle_cpu(pids):.1%}"
         return (
             ms(statistics.median(waits)),
-            ms(alone),
+            alone,
+            linked,
             *map(ms, means),
             *held,
             ms(restart_seconds(site)),
@@ -149,7 +165,7 @@ def run(_):
     cases = [(driver, *size) for driver in ("ovn", "ovs") for size in ((20, 100), (200, 1000))]
     table = Table(("Measure", *(f"`{driver}`, {ports:,} ports" for driver, _, ports in cases)))
     labels = ("One more port: plug to first answer", "The same with no agent")
-    labels += ("One more port: Doorstep's CPU time",)
+    labels += ("The same with no agent, but Doorstep's veth pairs", "One more port: Doorstep's CPU time")
     labels += ("One more port: CPU time of the local ovsdb-server",)
     labels += ("One more port: CPU time of ovs-vswitchd and ovn-controller", "Memory (PSS)", "Open descriptors")
     labels += (

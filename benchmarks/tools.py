@@ -193,7 +193,7 @@ def rate_and_cost(haproxy, guest, **request):
     return count / seconds, 1e6 * (cpu_seconds([haproxy]) - before) / count
 
 
-def compare_rates(table, name, first, second, rounds=7):
+def compare_rates(table, name, first, second, rounds=21):
     """The two calls of `rate_and_cost` take turns. The ratio is the median of the pairs."""
     pairs = [(first(), second()) for _ in range(rounds)]
     for index, (what, shown) in enumerate((("requests a second", "{:,.0f}"), ("HAProxy's CPU for each", "{:.1f} µs"))):
