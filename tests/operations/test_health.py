@@ -89,10 +89,11 @@ def test_a_channel_counts_only_where_a_guest_may_use_it(site):
         "nameless": {"protocol": "tcp", "port": 1689, "backends": ["nowhere.invalid:1"]},
     }
     site.set_channels(**{name: each | {"networks": []} for name, each in channels.items()})
-    wait_until(lambda: f"{backend} down" in site.doorstep.command("status").stdout, "the backend to be down", 60)
+    wait_until(lambda: "nameless" in site.doorstep.command("status").stdout, "the channels", 60)
     assert codes(site) == set()
     site.set_channels(**{name: each | {"networks": ["*"]} for name, each in channels.items()})
     wait_until(lambda: codes(site) == {"channel_down", "name_unresolved"}, "both troubles", 60)
+    wait_until(lambda: f"{backend} down" in site.doorstep.command("status").stdout, "the backend to be down", 60)
     assert json.loads(site.doorstep.command("status", "--local", "--json").stdout)["healthy"]
 
     site.set_channels(signed=channels["dead"] | {"protocol": "http", "networks": ["*"], "signing_key": "absent.key"})

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from doorstep.common.contracts.identity import Field
 from lab.agent import COMMAND, Doorstep
 from lab.backends import Echo
 from lab.deployment import Deployment
@@ -186,16 +187,21 @@ def test_a_kill_at_any_step_of_a_reconcile_ends_in_a_correct_host(lab, driver):
     assert (poller.failures, poller.wrong) == ([], [])
     site.wait_served(current)
     assert who(current.guest) == current.instance_id
-    survived = site.flows(), site.host.vsctl("list-ports", "br-doorstep"), sorted(site.state.read("guests.map").split())
+
+    def host():
+        entries = [word.split("|") for word in site.state.read("guests.map").decode().split()]
+        for fields in entries:
+            # The last run may yet die before it saves the newcomer's boot window, which then opens again.
+            if current.instance_id in fields:
+                del fields[Field.WINDOW_END - 1]
+        return site.flows(), site.host.vsctl("list-ports", "br-doorstep"), sorted(entries)
+
+    survived = host()
     # Two ports have three slots each, and on the ovs driver each slot has an alias.
     assert len(survived[2]) == 2 * (6 if driver == "ovn" else 12)
     dying.stop()
     site.doorstep.start()
-    assert (
-        site.flows(),
-        site.host.vsctl("list-ports", "br-doorstep"),
-        sorted(site.state.read("guests.map").split()),
-    ) == survived
+    assert host() == survived
     assert site.host.run("ip", "-o", "link").stdout.count(": dso-") == (2 if driver == "ovn" else 0)
 
 
