@@ -89,7 +89,7 @@ def test_a_channel_counts_only_where_a_guest_may_use_it(site):
         "nameless": {"protocol": "tcp", "port": 1689, "backends": ["nowhere.invalid:1"]},
     }
     site.set_channels(**{name: each | {"networks": []} for name, each in channels.items()})
-    wait_until(lambda: "nameless" in site.doorstep.command("status").stdout, "the channels", 60)
+    wait_until(lambda: f"{backend} unknown" in site.doorstep.command("status").stdout, "the channels", 60)
     assert codes(site) == set()
     site.set_channels(**{name: each | {"networks": ["*"]} for name, each in channels.items()})
     wait_until(lambda: codes(site) == {"channel_down", "name_unresolved"}, "both troubles", 60)
