@@ -30,7 +30,9 @@ def codes(site):
 
 
 def health_lines(site):
-    return [line.partition("health: ")[2] for line in site.doorstep.agent.output().splitlines() if "health: " in line]
+    """Earlier agents wrote to the same log, and their verdicts do not count."""
+    own = site.doorstep.agent.output().rpartition("INFO driver ")[2]
+    return [line.partition("health: ")[2] for line in own.splitlines() if "health: " in line]
 
 
 @pytest.mark.parametrize(("shared_site", "name"), CASES, indirect=["shared_site"], scope="module")
@@ -64,6 +66,7 @@ def test_guests_refusals_reach_the_metric_the_log_and_neutrons_keys(site):
         return site.cloud.ovn.sbctl("--if-exists", "get", "Chassis_Private", site.host.chassis, key).strip('"')
 
     wait_until(lambda: health_lines(site)[-1:] == ["healthy"], "a first verdict", 60)
+    wait_until(lambda: heartbeat() != liveness.DEAD, "Neutron to be told", 60)
     earlier = len(health_lines(site))
     with OUTAGES["secret changed"][0](site):
         assert site.port.guest.request(META_DATA).status == 403
