@@ -4,11 +4,13 @@ import contextlib
 import http.client
 import socket
 from dataclasses import dataclass
+from pathlib import Path
 
 from lab.system import HAS_IPV6, inside, ip, run, sysctl, wait_until
 
 # Only ever dialled from inside a guest, whose sole link leads to a lab host.
 METADATA = {4: "169.254.169.254", 6: "fe80::a9fe:a9fe"}
+_IFA_F_TENTATIVE = 0x40
 
 
 @dataclass
@@ -62,8 +64,24 @@ class Guest:
     def run(self, *command, **options):
         return run(*command, namespace=self.namespace, **options)
 
+    def wait_for_ipv6(self):
+        """Even with no duplicate detection, a new address is tentative until a kernel thread gets to it."""
+
+        def is_settled():
+            with inside(self.namespace):
+                rows = map(str.split, Path("/proc/thread-self/net/if_inet6").read_text().splitlines())
+            return not any(device == self.device and int(flags, 16) & _IFA_F_TENTATIVE for *_, flags, device in rows)
+
+        try:
+            wait_until(is_settled, f"the IPv6 addresses of {self.namespace}")
+        except TimeoutError as error:
+            # Callers take a time-out for the host's silence.
+            raise RuntimeError(error) from None
+
     def connect(self, port=80, family=4, kind=socket.SOCK_STREAM, timeout=10.0, source=None):
         """A socket of this guest, connected to the metadata address. Any thread may use it."""
+        if family == 6:
+            self.wait_for_ipv6()
         with inside(self.namespace):
             connection = socket.socket(socket.AF_INET if family == 4 else socket.AF_INET6, kind)
             scope = (0, socket.if_nametoindex(self.device)) if family == 6 else ()
@@ -103,6 +121,8 @@ class Guest:
 
     def pings(self, family=4, source=None, timeout=1):
         """Whether the metadata address answers one echo request."""
+        if family == 6:
+            self.wait_for_ipv6()
         target = METADATA[4] if family == 4 else f"{METADATA[6]}%{self.device}"
         options = "-n", "-c", 1, "-W", timeout, *(("-I", source) if source else ())
         done = self.run("ping", *options, target, check=False)
