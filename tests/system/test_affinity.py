@@ -7,6 +7,7 @@ import pytest
 
 from lab.deployment import Deployment
 from lab.system import wait_until
+from lab.traffic import PASSWORD
 from tests.system.support import who
 
 
@@ -35,6 +36,40 @@ def test_guests_that_reconnect_for_each_request_each_stay_on_one_connection(lab)
     assert len(set().union(*own)) == sum(map(len, own)), "two instances shared a connection"
     # HAProxy closes some idle connections every five seconds, which a slow run may meet.
     assert sum(map(len, own)) <= len(ports) * rounds // 2
+
+
+@pytest.mark.core
+def test_a_request_that_cannot_be_repeated_never_meets_a_connection_that_nova_is_closing(lab):
+    site = Deployment(lab, "ovs")
+    port, used = site.boot(), set()
+
+    def close_all_but_new_connections(received):
+        if received.method != "GET" and threading.current_thread() in used:
+            raise ConnectionAbortedError
+        used.add(threading.current_thread())
+
+    site.nova.script = close_all_but_new_connections
+    for method in ("POST", "POST", "PUT", "DELETE"):
+        assert who(port.guest) == port.instance_id
+        assert port.guest.request(PASSWORD, method, b"secret").status == 200
+    with port.guest.connect() as script:
+        script.sendall(f"POST {PASSWORD} HTTP/1.0\r\nContent-Length: 1\r\n\r\nx".encode())
+        assert script.recv(100).split()[1] == b"200"
+
+
+@pytest.mark.core
+def test_a_post_that_nova_drops_gets_503(lab):
+    site = Deployment(lab, "ovs")
+    port = site.boot()
+    assert who(port.guest) == port.instance_id
+
+    def drop(received):
+        if received.method == "POST":
+            raise ConnectionAbortedError
+
+    site.nova.script = drop
+    assert port.guest.request(PASSWORD, "POST", b"secret").status == 503
+    assert [received.method for received in site.nova.received].count("POST") == 1
 
 
 def test_idle_connections_are_bounded_however_many_guests_ask(lab):

@@ -1,13 +1,12 @@
 """Guests learn of their subports, and of nobody else's."""
 
 import json
-import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from doorstep.common.system.responder_control import counters
-from lab.system import kill, wait_until
+from lab.system import has_ended, kill, wait_until
 from lab.traffic import META_DATA
 
 TRUNKS = "/doorstep/v1/trunks"
@@ -119,7 +118,10 @@ def test_without_the_responder_trunk_guests_are_held_and_others_are_served(site)
     parent, ordinary = site.boot(), site.boot()
     with_subport(site, parent)
     site.doorstep.stop()
-    kill(*site.pids("responder"), signal.SIGKILL)
+    [responder] = site.pids("responder")
+    kill(responder)
+    # HAProxy 2.6.12 can lose a retry that connects in the moment of the death, as docs/limits.md says.
+    wait_until(lambda: has_ended(responder), "the responder to end")
     with ThreadPoolExecutor() as pool:
         refused = pool.submit(parent.guest.request, META_DATA, timeout=30)
         assert ordinary.guest.request(META_DATA).status == 200

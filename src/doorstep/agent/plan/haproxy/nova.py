@@ -18,6 +18,12 @@ _RETRIES = 2 * int(HOLD_SECONDS * 1000 + 1000) // _PAUSE_MS + 1
 _CONNECT_SECONDS = 2
 # An address that is down ranks behind any that is up, however busy.
 _DOWN_RANK = 2**32
+# Nova may close a kept connection just as a request is sent on it, and only a GET can then be repeated. So other
+# requests have a pool of their own, which stays empty.
+_ON_A_NEW_CONNECTION = (
+    "http-request set-var(txn.pool) str(.once) unless METH_GET",
+    "http-request set-header Connection close unless METH_GET",
+)
 
 
 def persistent(*also_retried: str) -> list[str]:
@@ -111,7 +117,7 @@ def _nova(services: Services) -> str:
     for (name, address), (written, _) in zip(nova_servers(services).items(), services.nova_servers, strict=True):
         security = f" {tls.for_nova(services, written)}" if nova.tls else ""
         servers.append(f"server {name} {address} {options}{security}")
-    return section("backend nova", [*lines, *_with_affinity(servers, nova)])
+    return section("backend nova", [*_ON_A_NEW_CONNECTION, *lines, *_with_affinity(servers, nova)])
 
 
 def _with_affinity(servers: list[str], nova: Nova) -> list[str]:
@@ -120,7 +126,7 @@ def _with_affinity(servers: list[str], nova: Nova) -> list[str]:
     cloud-init reconnects for each request, so the pool is keyed by the instance and not by the guest's connection.
     """
     # Without `pool-low-conn`, HAProxy closes an idle connection whenever it has as many as were ever busy at once.
-    keyed = f"req.hdr(x-instance-id) pool-low-conn {nova.concurrency}"
+    keyed = f"req.hdr(x-instance-id),concat(,txn.pool) pool-low-conn {nova.concurrency}"
     return [
         ".if version_atleast(3.0)",
         # Before version 3.4, `default-server` does not pass this option on.
