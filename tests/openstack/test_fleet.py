@@ -124,5 +124,9 @@ def test_only_admins_see_hosts_and_a_bad_record_is_one_hosts_fault(ovn_cloud):
     try:
         eventually(listed, ["unreadable", "unreported"])
         assert "is not JSON" in cloud.admin.show("doorstep_host", "bad.example.org")["troubles"][0]["message"]
+        assert cloud.doorstep.agent.running
+        eventually(lambda: shown(cloud, "metadata_policy"), ("enforced",))
+        lax = {each["Host"]: each["Policy"] for each in openstack(cloud, "doorstep", "host", "list", "--no-policy")}
+        assert [lax.get(name) for name in (*rows, cloud.host.name)] == ["unknown", "unsupported", None]
     finally:
         cloud.ovn.sbctl("destroy", "Chassis_Private", *keys)
