@@ -7,9 +7,8 @@ import time
 
 from benchmarks import tools
 from benchmarks.tools import Client, Plugger, Table, first_answers, interface_of, ms, prepare, say
+from doorstep.common.contracts import lease
 from doorstep.common.ovsdb.database import as_map
-from doorstep.common.ovsdb.standing import StandingOrders
-from doorstep.common.system.daemons import TRIPWIRE_KEEPER, Mark
 from doorstep.common.system.responder_control import counters
 from lab.clouds import CLOUDS
 from lab.clouds.base import Network, Port
@@ -18,6 +17,7 @@ from lab.deployment import Deployment
 from lab.instant import InstantUpstream
 from lab.site import Lab
 from lab.system import ip, wait_until
+from lab.traffic import Poller
 from lab.usage import cpu_seconds, descriptors, pss_mib
 
 TRUNKS = "/doorstep/v1/trunks"
@@ -101,32 +101,19 @@ def restart_seconds(site):
     return time.monotonic() - started
 
 
-def _tripwire_cost(site, plugger, count, commits=200):
-    """What one commit costs the local ovsdb-server, less what it costs once they have fallen with their keeper.
-
-    The second figure is the server's own floor: `count` transactions that only wait for a row in an empty table.
-    """
-    server = [site.host.ovsdb_server.pid]
-
-    def commit_cost():
-        tools.settle(tools.machine_cpu, 5)
-        before = cpu_seconds(server)
-        for number in range(commits):
-            plugger.transact(
-                [{"op": "update", "table": "Open_vSwitch", "where": [], "row": {"system_type": str(number)}}]
-            )
-        return (cpu_seconds(server) - before) / commits
-
-    standing = commit_cost()
-    site.doorstep.stop(signal.SIGKILL)
-    Mark(TRIPWIRE_KEEPER, site.state).end_processes()
-    without = commit_cost()
-    waiting = StandingOrders("Open_vSwitch", site.host.ovsdb, "benchmark")
-    wait_until(waiting.connect, "the database")
-    for _ in range(count):
-        waiting.place([{"op": "wait", "table": "QoS", "where": [], "columns": [], "until": "!=", "rows": []}])
-    waiting.flush()
-    return standing - without, commit_cost() - without
+def restart_wait(site, port, number):
+    """Return the longest that a guest waits, of three times that the agent gets this signal and starts again."""
+    with Poller(port.guest, port.instance_id, timeout=60) as poller:
+        for _ in range(3):
+            site.doorstep.stop(number)
+            # This is the units' RestartSec.
+            time.sleep(0.1 if number == signal.SIGKILL else 0)
+            site.doorstep.start(wait=False)
+            time.sleep(lease.LEASE_SECONDS)
+            poller.wait_for_more(50)
+    if poller.failures or poller.wrong:
+        raise RuntimeError(f"a restart failed requests: {poller.failures}, {poller.wrong}")
+    return max(poller.latencies)
 
 
 def _local(driver, networks, ports):
@@ -157,7 +144,7 @@ def _local(driver, networks, ports):
             *map(ms, means),
             *held,
             ms(restart_seconds(site)),
-            *map(ms, _tripwire_cost(site, plugger, ports + PLUGS)),
+            *(ms(restart_wait(site, new[0], number)) for number in (signal.SIGTERM, signal.SIGKILL)),
         )
 
 
@@ -171,8 +158,8 @@ def run(_):
     labels += (
         "CPU when idle, of one core",
         "Agent restart to in sync",
-        "Tripwires: CPU time of ovsdb-server for each commit",
-        "The same for as many of the simplest waiting transaction",
+        "A guest's longest wait through a restart",
+        "The same through a crash",
     )
     for row in zip(labels, *(_local(*case) for case in cases), strict=True):
         table.add(*row)

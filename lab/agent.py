@@ -50,7 +50,10 @@ class Doorstep:
         config = config or ("--config-file", self.config_file)
         self.agent = self.host.daemon("doorstep", COMMAND, "agent", *config, env=env)
         if wait:
-            self.agent.wait_until(self._is_in_sync, "Doorstep to be in sync")
+            self.wait_in_sync()
+
+    def wait_in_sync(self):
+        self.agent.wait_until(self._is_in_sync, "Doorstep to be in sync")
 
     def report(self):
         """What the agent tells `doorstep status`. Under emulation, starting that in a loop would starve it."""

@@ -1,5 +1,6 @@
 """Small TCP and UDP servers to put behind channels."""
 
+import collections
 import contextlib
 import socket
 import threading
@@ -11,6 +12,8 @@ class Echo:
     def __init__(self, lab, name=b""):
         self.address, self.port, self.name = lab.address, lab.free_port(), name
         self.peers = set()
+        # These are the last pieces that it got.
+        self.heard = collections.deque(maxlen=64)
         self._sockets = []
         self.start()
         lab.on_close(self.stop)
@@ -44,11 +47,13 @@ class Echo:
         with connection:
             connection.sendall(self.name)
             while data := connection.recv(65536):
+                self.heard.append(data)
                 connection.sendall(data)
 
     def _reflect(self, datagram):
         while (received := datagram.recvfrom(65535))[1]:
             self.peers.add(received[1])
+            self.heard.append(received[0])
             datagram.sendto(self.name + received[0], received[1])
 
 

@@ -105,7 +105,9 @@ class Deployment:
         return found
 
     def flows(self, bridge="br-doorstep"):
-        return sorted(self.host.ofctl("--no-stats", "dump-flows", bridge, "table=0").splitlines())
+        """Without the stamp, which is new with each change."""
+        lines = self.host.ofctl("--no-stats", "dump-flows", bridge, "table=0").splitlines()
+        return sorted(line for line in lines if "priority=0,metadata=" not in line)
 
     def logs(self):
         files = [self.doorstep.agent.log, *sorted(self.state.path.glob("*.log*"))]

@@ -8,6 +8,8 @@ from doorstep.common.contracts.records import FACTS_KEY
 from lab.ovn import SCHEMAS
 from lab.system import kill, run, wait_until
 
+_OVS_SAVE = "/usr/share/openvswitch/scripts/ovs-save"
+
 
 def _own_ports(site, *prefixes):
     names = site.host.vsctl("--bare", "--columns=name", "list", "Interface").split()
@@ -31,6 +33,26 @@ def restart_local_database(site):
     host.ovsdb_server.start()
     # It runs no bridge until it has reconnected, for which it has a back-off of its own.
     _wait_for_switch(host)
+
+
+def save_flows(site, bridges=()):
+    """Return the script with which `ovs-ctl` would restore these bridges' flows, or all."""
+    return site.host.run(_OVS_SAVE, "save-flows", *(bridges or site.host.vsctl("list-br").split())).stdout
+
+
+def restart_as_ovs_ctl(site, with_database=True, saved=None, meanwhile=lambda: None):
+    """Save the flows, restart the switch, and restore them before it forwards again."""
+    host, saved = site.host, saved or save_flows(site)
+    host.vswitchd.stop(signal.SIGTERM)
+    if with_database:
+        host.ovsdb_server.stop(signal.SIGTERM)
+        host.ovsdb_server.start()
+    host.vsctl("--retry", "--no-wait", "set", "Open_vSwitch", ".", "other_config:flow-restore-wait=true")
+    host.vswitchd.start()
+    _wait_for_switch(host)
+    meanwhile()
+    host.run("sh", "-c", saved, check=False)
+    host.vsctl("remove", "Open_vSwitch", ".", "other_config", "flow-restore-wait")
 
 
 def restart_control_plane(site):
@@ -61,6 +83,7 @@ def lower_links(site):
 
 FAULTS = {
     "switch restarted": restart_switch,
+    "switch restarted by ovs-ctl": restart_as_ovs_ctl,
     "local database restarted": restart_local_database,
     "control plane restarted": restart_control_plane,
     "flows deleted": lambda site: site.host.ofctl("del-flows", "br-doorstep"),

@@ -12,8 +12,8 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 from doorstep.agent.plan.retirement import MOST_OLD_WORKERS
-from doorstep.common.system.daemons import TRIPWIRE_KEEPER, Mark
-from lab.churn import reuse_cycles
+from lab import succession
+from lab.churn import ABSENCES, reuse_cycles
 from lab.crowd import Crowd
 from lab.faults import FAULTS
 from lab.greed import ECHO_PORT, WAYS, Scene
@@ -86,10 +86,6 @@ def _options_away(site, chance):
 
 
 def _restart_without_database(site):
-    """The ovs driver has no Southbound database, so there the agent loses its keeper instead."""
-    if site.cloud.ovn is None:
-        Mark(TRIPWIRE_KEEPER, site.state).end_processes()
-        return
     site.cloud.ovn.sb_server.stop()
     site.doorstep.stop(signal.SIGKILL)
     site.doorstep.start(wait=False)
@@ -116,7 +112,7 @@ def _faults(scene, chance):
         "old worker frozen": lambda: _freeze_old_worker(scene),
         "responder frozen": lambda: _freeze(site, site.pids("responder")[0]),
         "options file away": lambda: _options_away(site, chance),
-        "no Southbound database at a restart, or keeper killed": lambda: _restart_without_database(site),
+        **({"no Southbound database at a restart": lambda: _restart_without_database(site)} if site.cloud.ovn else {}),
         **{name: lambda fault=fault: fault(site) for name, fault in FAULTS.items()},
     }
 
@@ -208,6 +204,9 @@ def soak(driver, seconds, requests, cycles, chance):
         before_churn = _usage(site)
         with _meanwhile(_peak_mib, site) as churn_peak:
             churn = reuse_cycles(site, cycles, chance)
+            ways_and_absences = itertools.product(succession.WAYS.values(), ABSENCES.values())
+            successions = [succession.succeed(site, *each) for each in ways_and_absences]
+        churn.wrong += [answer for each in successions for answer in each.wrong]
         at_end = _usage(site)
     cut, done = sum(failed[name] for name in _CUTTING), sum(counts["requests"])
     wrong, most = counts["wrong"].total() + len(churn.wrong), max(peak.result(), churn_peak.result())
@@ -221,6 +220,7 @@ def soak(driver, seconds, requests, cycles, chance):
         "Failed in flight when HAProxy or the gateway was destroyed": cut,
         "Failed under any other fault": counts["failures"].total() - cut,
         "Reuse cycles, and answers checked in them": f"{churn.cycles:,}, {churn.answers:,}",
+        "Successions, and those that reached HAProxy": f"{len(successions)}, {sum(s.reached for s in successions)}",
         "Wrong answers": wrong,
         "Memory (PSS): peak": f"{most:.0f} MiB",
         "Memory: start, after the faults, after the cycles": ", ".join(usage[0] for usage in usages),
@@ -239,7 +239,7 @@ def main():
     parser.add_argument("--seed", type=int, default=1)
     add_number("--seconds", 86400, "of faults, for each driver: 120, or at most 3600 with --requests")
     add_number("--requests", 10**9, "go on until this many, over all the drivers")
-    add_number("--cycles", 100_000, "of reuse, for each driver", default=1000)
+    add_number("--cycles", 100_000, "of reuse, for each driver", default=200)
     parser.add_argument("--driver", choices=["ovn", "ovs"], help="both by default")
     arguments = parser.parse_args()
     drivers = [arguments.driver] if arguments.driver else ["ovn", "ovs"]

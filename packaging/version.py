@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-SERIES = "0.2"
+SERIES = "0.3"
 ROOT = Path(__file__).resolve().parent.parent
 # Each build writes this file, so a copy of the source that has no history still knows what it is.
 STAMP = ROOT / "src/doorstep/_version.py"

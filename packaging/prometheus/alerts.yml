@@ -3,10 +3,17 @@ groups:
     rules:
       - alert: DoorstepAgentDown
         expr: up{job="doorstep"} == 0
-        for: 2m
+        for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "Doorstep's agent on {{ $labels.instance }} is down, so new guests get no metadata."
+          summary: "Doorstep's agent on {{ $labels.instance }} is down, so its guests wait and get no metadata."
+
+      - alert: DoorstepGuestsWaiting
+        expr: doorstep_trouble{code="guests_waiting"}
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Doorstep's agent on {{ $labels.instance }} holds no lease, so its guests wait and get no metadata."
 
       - alert: DoorstepAgentStuck
         expr: doorstep_loop_age_seconds > 60

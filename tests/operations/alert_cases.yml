@@ -26,6 +26,7 @@ tests:
       - {series: 'doorstep_trouble{instance="hv", code="wrong_secret"}', values: 1x60}
       - {series: 'doorstep_trouble{instance="hv", code="ovn_flows_missing"}', values: 1x60}
       - {series: 'doorstep_trouble{instance="hv", code="stock_agent"}', values: 1x60}
+      - {series: 'doorstep_trouble{instance="hv", code="guests_waiting"}', values: 1x60}
       - {series: 'doorstep_ports{instance="hv", state="skipped"}', values: 1x60}
       - {series: 'doorstep_requests_total{instance="other", port="80", status="4xx"}', values: 0+100x60}
       - {series: 'doorstep_trouble{instance="hv", code="restart_needed"}', values: 1x60}
@@ -43,6 +44,7 @@ tests:
         eval_time: 55m
         exp_samples:
           - {labels: '{alertname="DoorstepAgentDown"}', value: 1}
+          - {labels: '{alertname="DoorstepGuestsWaiting"}', value: 1}
           - {labels: '{alertname="DoorstepAgentStuck"}', value: 1}
           - {labels: '{alertname="DoorstepNotServing"}', value: 1}
           - {labels: '{alertname="DoorstepNovaRefusing"}', value: 1}

@@ -3,6 +3,8 @@
 import pytest
 
 from doorstep.cli.main import main
+from lab.agent import COMMAND
+from lab.system import run
 
 STOCK = """\
 [DEFAULT]
@@ -30,6 +32,13 @@ def check(tmp_path, capsys):
         return status, out, err
 
     return run
+
+
+def test_an_ascii_locale_changes_neither_a_secret_nor_a_message(tmp_path):
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    (tmp_path / "agent.ini").write_text("[DEFAULT]\nmetadata_proxy_shared_secret = café\n[cache]\nclé = 1\n", "utf-8")
+    done = run(COMMAND, "check", "--config-file", tmp_path / "agent.ini", env=ascii_only)
+    assert "The configuration is valid" in done.stdout and r"cl\xe9" in done.stdout
 
 
 def test_a_policy_under_a_misspelled_section_is_an_error(check):

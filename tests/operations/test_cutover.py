@@ -1,5 +1,6 @@
 """From Neutron's real agents to Doorstep and back, and `cleanup`."""
 
+import shlex
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -8,13 +9,14 @@ import pytest
 
 from doorstep.common.contracts import liveness
 from doorstep.common.system import netns
-from lab.agent import SECRET, write_ini
+from lab.agent import COMMAND, SECRET, write_ini
 from lab.clouds.base import new_id
 from lab.cutover import StockHost, Watch
 from lab.deployment import Deployment
 from lab.openstack.stock_agent import PROGRAMS
 from lab.openstack.venvs import NEUTRON
-from lab.system import kill, processes_in, wait_until
+from lab.system import has_ended, kill, processes_in, wait_until
+from lab.traffic import META_DATA
 
 
 def liveness_keys(cloud):
@@ -33,6 +35,26 @@ def footprint(site):
         "processes": site.pids(),
         "state": site.state.path.exists(),
     }
+
+
+def test_a_takeover_outlives_its_terminal_and_one_that_stops_halfway_is_reported(lab):
+    site = StockHost(lab, "neutron-ovn-metadata-agent")
+    doorstep = site.doorstep
+    start = "sh", "-c", f"{COMMAND} agent --config-file {doorstep.config_file} >{lab.directory}/agent.log 2>&1 &"
+    # It is hung up on, by a command that fails to stop the stock agent.
+    done = doorstep.command("takeover", "--start", shlex.join(start), "--stop", "sh -c 'kill -HUP $PPID'", "--wait", 10)
+    assert done.returncode == 1 and "is still running" in done.stderr
+
+    def is_reported():
+        return "stock_agent" in [each["code"] for each in doorstep.status()["troubles"]]
+
+    wait_until(is_reported, "the trouble")
+    kill(pid := doorstep.report()["pid"], signal.SIGTERM)
+    wait_until(lambda: has_ended(pid), "the agent to end")
+    doorstep.start()
+    assert is_reported() and site.port.instance_id in site.port.guest.request(META_DATA).text
+    site.stock.daemon.stop()
+    wait_until(lambda: doorstep.status()["healthy"], "the trouble to pass", 60)
 
 
 @pytest.mark.parametrize("program", PROGRAMS)

@@ -79,9 +79,8 @@ def test_with_the_agent_stopped_each_lost_part_is_named(site):
     site.doorstep.wait_ready(site.port.id)
     report = site.port_report(site.port)
     site.doorstep.stop()
-    assert list(troubles(site)) == ["agent_down"]
-    assert "still served" in troubles(site)["agent_down"]
-    assert broken(site) is None
+    wait_until(lambda: list(troubles(site)) == ["agent_down", "guests_waiting"], "the lease to end")
+    assert broken(site) == "lease"
 
     # From the far end back, so that each fault is the first on the way.
     site.haproxy.ask(f"@1 del map guests.map {report['slots'][site.port.addresses[0]]}")
@@ -119,7 +118,7 @@ def test_a_killed_agent_has_left_its_report(site):
     port = site.boot(site.port.network)
     wait_until(lambda: port.id.encode() in site.state.read("report.v1.json"), "the report to be saved")
     site.doorstep.stop(signal.SIGKILL)
-    assert site.doorstep.port(port.id)["ready"]
+    assert site.doorstep.port(port.id)["instance_id"] == port.instance_id
     site.cloud.destroy(port)
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from doorstep.common.contracts import liveness
 from lab.backends import Echo
+from lab.churn import agent_that_only_renews
 from lab.clouds import CLOUDS
 from lab.faults import FAULTS, OUTAGES
 from lab.pki import Authority
@@ -52,10 +53,9 @@ def test_an_outage_is_named_while_it_lasts(site, name):
 def test_under_a_fault_that_is_not_yet_repaired_health_follows_the_guest(site, name):
     """With the agent stopped the damage stays, and `status` must find it by looking."""
     site.wait_served(site.port)
-    site.doorstep.stop()
-    CUTTING[name](site)
-    wait_until(lambda: not site.doorstep.port(site.port.id)["ready"] or is_served(site.port), "the two to agree", 60)
-    site.doorstep.start()
+    with agent_that_only_renews(site):
+        CUTTING[name](site)
+        wait_until(lambda: not site.doorstep.port(site.port.id)["ready"] or is_served(site.port), "agreement", 60)
     site.wait_served(site.port)
 
 

@@ -67,7 +67,6 @@ def test_an_address_that_is_down_keeps_its_reason_at_rest_and_serves_the_first_g
     assert "Connection refused" in site.doorstep.command("status", "--local").stdout
     site.nova.start()
     assert row(site, site.nova)["status"] == "DOWN"
-    site.doorstep.stop()
     assert who(port.guest) == port.instance_id
     wait_until(lambda: row(site, site.nova)["status"] == "UP", "a check to pass")
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from lab.churn import agent_that_only_renews
 from lab.deployment import Deployment
 from lab.pki import Authority
 from lab.system import wait_until
@@ -58,9 +59,9 @@ def test_an_agent_that_restarts_while_nova_is_away_keeps_what_it_had_verified(la
     site.doorstep.stop()
     site.doorstep.agent.start()
     wait_until(lambda: site.is_ready(port), "the agent")
-    site.doorstep.stop()
-    site.nova.start()
-    assert who(port.guest) == port.instance_id
+    with agent_that_only_renews(site):
+        site.nova.start()
+        assert who(port.guest) == port.instance_id
 
 
 def test_tls_is_verified_and_certificates_rotate_without_a_restart(lab):

@@ -3,12 +3,12 @@
 import os
 import shutil
 import signal
+import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from doorstep.common.contracts.identity import Field
 from lab.agent import COMMAND, Doorstep
 from lab.backends import Echo
 from lab.deployment import Deployment
@@ -36,9 +36,10 @@ def test_a_restart_of_the_agent_fails_no_request_and_moves_nothing(site, number)
         assert site.doorstep.stop(number) == (0 if number == signal.SIGTERM else -number)
         site.cloud.destroy(leaves)
         arrives = site.cloud.boot(port.network)
-        poller.wait_for_more()
+        wait_until(lambda: not site.haproxy.has_lease(), "the lease to end")
         site.doorstep.start()
         site.wait_served(arrives)
+        poller.wait_for_more()
     assert (poller.failures, poller.wrong) == ([], [])
     assert (slots(site)[port.id], site.pids("haproxy", "responder")) == before
     assert leaves.mac not in "".join(site.flows())
@@ -151,6 +152,57 @@ def test_with_a_full_disk_ports_and_revocations_still_apply(lab, driver):
     assert arrives.instance_id in on_disk and leaves.instance_id not in on_disk
 
 
+@pytest.mark.parametrize("fault", ["read-only", "no inodes"])
+def test_a_state_folder_that_cannot_be_written_costs_only_what_is_stored_there(lab, fault):
+    disk = lab.folder("disk")
+    run("mount", "-t", "tmpfs", "-o", "size=4m,nr_inodes=100,mode=755", "tmpfs", disk)
+    lab.on_close(lambda: run("umount", "--lazy", disk))
+    site = Deployment(lab, "ovs", sections={"DEFAULT": {"state_path": disk}})
+    known = site.boot()
+    open_echo(site)
+    held, fillers = known.guest.connect(7), [disk / str(number) for number in range(100)]
+    if fault == "read-only":
+        run("mount", "--bind", "-o", "ro", disk, disk)
+    else:
+        run("touch", *fillers, check=False)
+
+    def serves_old_and_new_guests():
+        for port in (known, site.boot()):
+            assert who(port.guest, timeout=60) == port.instance_id
+        wait_until(lambda: "state_unwritable" in site.doorstep.command("status").stdout, "the reason")
+
+    serves_old_and_new_guests()
+    with Poller(known.guest, known.instance_id, timeout=60) as poller:
+        site.doorstep.stop()
+        site.doorstep.start(wait=False)
+        serves_old_and_new_guests()
+    assert (poller.failures, echoes(held)) == ([], True)
+    # Only the stored copy has the last good channels.
+    site.channels_file.write_text("broken")
+    for pid in (dead := site.pids("haproxy")):
+        kill(pid)
+    wait_until(lambda: all(map(has_ended, dead)) and site.state.path == site.state.spare, "the move")
+    serves_old_and_new_guests()
+    wait_reaches(known.guest, 7)
+    run(*(("umount", "--lazy", disk) if fault == "read-only" else ("rm", "-f", *fillers)))
+    site.set_channels()
+    wait_until(lambda: site.doorstep.status()["healthy"], "the trouble to pass")
+    site.doorstep.command("cleanup", check=True)
+    assert not site.state.spare.exists() and not site.pids()
+
+
+def test_more_udp_channels_than_the_responder_has_descriptors_for_cost_only_those_channels(lab):
+    site = Deployment(lab, "ovs", start=False)
+    config, backend = ("--config-file", site.doorstep.config_file), Echo(lab)
+    site.doorstep.agent = site.host.daemon("doorstep", "prlimit", "--nofile=1024", COMMAND, "agent", *config)
+    port = site.boot()
+    channel = {"protocol": "udp", "backends": [backend], "networks": ["*"]}
+    site.set_channels(**{f"c{number}": {**channel, "port": 1000 + number} for number in range(600)})
+    assert port.guest.request("/doorstep/v1/channels").status == 200
+    wait_reaches(port.guest, 1000, kind=socket.SOCK_DGRAM)
+    assert "'c599' cannot listen: the responder may open too few files" in site.doorstep.command("status").stdout
+
+
 # Runs the real agent, which kills itself at its Nth action on the host: a program, a socket or a rename.
 DIES_AT_STEP = """
 import os, sys
@@ -168,8 +220,8 @@ main()
 def test_a_kill_at_any_step_of_a_reconcile_ends_in_a_correct_host(lab, driver):
     site = Deployment(lab, driver)
     stays, current = site.boot(), site.boot()
-    site.doorstep.stop()
-    with Poller(stays.guest, stays.instance_id) as poller:
+    with Poller(stays.guest, stays.instance_id, timeout=60) as poller:
+        site.doorstep.stop()
         for step in range(1, 200):
             # Each run has a port to remove and one to add, and what all the earlier runs left half done.
             site.cloud.destroy(current)
@@ -179,27 +231,31 @@ def test_a_kill_at_any_step_of_a_reconcile_ends_in_a_correct_host(lab, driver):
             wait_until(lambda dying=dying, port=current: not dying.running or site.is_ready(port), "the agent")
             answer = current.guest.answer_or_none(timeout=0.05)
             assert answer is None or current.instance_id in answer.text
-            # Silence is allowed only to the newcomer.
-            assert who(stays.guest) == stays.instance_id
             if dying.running:
                 break
+            # The neighbour's request waits meanwhile, and must not be kept for longer than HAProxy would.
+            if step % 5 == 0:
+                site.doorstep.start()
+                poller.wait_for_more(1)
+                site.doorstep.stop(signal.SIGKILL)
+        else:
+            pytest.fail("no run of the agent came through")
+        # This run has yet to meet its step.
+        dying.stop()
+        site.doorstep.start()
     assert step > 10
     assert (poller.failures, poller.wrong) == ([], [])
     site.wait_served(current)
     assert who(current.guest) == current.instance_id
 
     def host():
-        entries = [word.split("|") for word in site.state.read("guests.map").decode().split()]
-        for fields in entries:
-            # The last run may yet die before it saves the newcomer's boot window, which then opens again.
-            if current.instance_id in fields:
-                del fields[Field.WINDOW_END - 1]
+        entries = site.state.read("guests.map").decode().split()
         return site.flows(), site.host.vsctl("list-ports", "br-doorstep"), sorted(entries)
 
     survived = host()
     # Two ports have three slots each, and on the ovs driver each slot has an alias.
     assert len(survived[2]) == 2 * (6 if driver == "ovn" else 12)
-    dying.stop()
+    site.doorstep.stop(signal.SIGKILL)
     site.doorstep.start()
     assert host() == survived
     assert site.host.run("ip", "-o", "link").stdout.count(": dso-") == (2 if driver == "ovn" else 0)

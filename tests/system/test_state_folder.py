@@ -50,7 +50,7 @@ def test_a_host_whose_state_path_is_neutrons_moves_at_its_upgrade(lab, var_lib, 
     with Poller(port.guest, port.instance_id, timeout=30) as poller:
         site.doorstep.stop()
         os.chown(state_path, OTHER, -1)
-        assert site.doorstep.port(port.id)["ready"]
+        assert site.doorstep.port(port.id)["slots"]
         # The last good channels must come along.
         site.channels_file.write_text("broken")
         site.doorstep.start()

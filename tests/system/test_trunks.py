@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from doorstep.common.system.responder_control import counters
+from lab.churn import agent_that_only_renews
 from lab.system import has_ended, kill, wait_until
 from lab.traffic import META_DATA
 
@@ -117,16 +118,15 @@ def test_vlan_links_follow_the_instances_choice(site):
 def test_without_the_responder_trunk_guests_are_held_and_others_are_served(site):
     parent, ordinary = site.boot(), site.boot()
     with_subport(site, parent)
-    site.doorstep.stop()
-    [responder] = site.pids("responder")
-    kill(responder)
-    # HAProxy 2.6.12 can lose a retry that connects in the moment of the death, as docs/limits.md says.
-    wait_until(lambda: has_ended(responder), "the responder to end")
     with ThreadPoolExecutor() as pool:
-        refused = pool.submit(parent.guest.request, META_DATA, timeout=30)
-        assert ordinary.guest.request(META_DATA).status == 200
-        assert parent.guest.request("/openstack/latest/user_data").status == 200
-        assert (refused.result().status, refused.result().headers["Retry-After"]) == (503, "1")
-        held = pool.submit(parent.guest.request, META_DATA, timeout=30)
-        site.doorstep.start()
+        with agent_that_only_renews(site):
+            [responder] = site.pids("responder")
+            kill(responder)
+            # HAProxy 2.6.12 can lose a retry that connects in the moment of the death, as docs/limits.md says.
+            wait_until(lambda: has_ended(responder), "the responder to end")
+            refused = pool.submit(parent.guest.request, META_DATA, timeout=30)
+            assert ordinary.guest.request(META_DATA).status == 200
+            assert parent.guest.request("/openstack/latest/user_data").status == 200
+            assert (refused.result().status, refused.result().headers["Retry-After"]) == (503, "1")
+            held = pool.submit(parent.guest.request, META_DATA, timeout=30)
         assert "trunk_details" in held.result().text

@@ -6,12 +6,14 @@ from pathlib import Path
 
 import pytest
 
+from doorstep.agent.reconciler import Outcome
+from doorstep.agent.report import Progress, describe
 from doorstep.common.contracts.identity import Identity
 from doorstep.common.contracts.report import Report, SkippedPort
 from doorstep.common.contracts.table import Update
 from doorstep.common.contracts.troubles import Code
 from doorstep.responder.table import LiveTable
-from tests.unit.support import INSTANCES, a_port, planned
+from tests.unit.support import INSTANCES, SETTINGS, a_listener, a_port, planned, services
 
 RELEASED = Path(__file__).with_name("released")
 
@@ -21,8 +23,26 @@ def test_the_first_releases_report_is_read_whole():
     report = Report.decode(stored)
     assert (len(report.planned), len(report.ports), len(report.channels)) == (2, 3, 2)
     assert [each.reason for each in report.ports if isinstance(each, SkippedPort)] == ["device_id 'x' is not a UUID"]
-    for port, again in zip(json.loads(stored)["ports"], json.loads(report.encode())["ports"], strict=True):
+    ports = zip(json.loads(stored)["ports"], report.ports, json.loads(report.encode())["ports"], strict=True)
+    for port, read, again in ports:
+        if "channels" in port:
+            assert set(port.pop("channels")) == {each.name for each in report.channels if each.is_open_to(read)}
         assert port.items() <= again.items()
+
+
+def test_a_saved_trouble_that_no_longer_exists_costs_only_itself():
+    troubles = [{"code": "tripwires_down", "message": ""}, {"code": "flows", "message": ""}]
+    stored = json.loads((RELEASED / "report.v1.json").read_bytes()) | {"troubles": troubles}
+    assert [each.code for each in Report.decode(json.dumps(stored).encode()).troubles] == ["flows"]
+
+
+def test_a_report_grows_with_its_ports_plus_its_channels():
+    def size(ports, channels):
+        listeners = (a_listener(f"c{n}", port=1000 + n, networks=["*"]) for n in range(channels))
+        plan, _ = planned(*map(a_port, range(ports)), offered=services(*listeners))
+        return len(describe(Progress(SETTINGS, outcome=Outcome(plan))).encode())
+
+    assert size(40, 20) - size(40, 10) == size(1, 20) - size(1, 10)
 
 
 @pytest.mark.parametrize("damaged", [b"", b"[]", b"{}", b'{"ports": [1]}', b'{"ports": [{}]}', b"\xff"])

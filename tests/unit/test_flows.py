@@ -1,29 +1,22 @@
-"""What the flows and the tripwires say."""
+"""What the flows say."""
 
 import pytest
-from msgspec.structs import replace
 
-from doorstep.agent.host.tripwires import transaction
 from doorstep.agent.plan import flows, steering
 from doorstep.agent.plan.nics import claim_of, plan_nics
 from doorstep.agent.plan.slots import Slot
-from doorstep.agent.plan.tripwires import marker_of, plan_tripwires
 from doorstep.agent.snapshot import Skipped
 from doorstep.common.contracts.devices import BridgePort, MetadataPort
 from doorstep.common.model.addresses import GATEWAY_MAC, LINK_LOCAL, POOL_MAC, alias_prefix, slot_of
-from doorstep.common.model.cache import PortCache
-from doorstep.common.ovsdb.database import as_uuid
-from tests.unit.support import INSTANCES, METADATA_PORT, TAPS, a_port, planned
+from tests.unit.support import INSTANCES, METADATA_PORT, a_port, planned
 
 ATTACHMENT, GATEWAY, PATCH = 11, 22, 33
 MAC, LABEL = "fa:16:3e:00:00:00", "0e:00:00:00:00:aa"
 ON_BRIDGE = BridgePort("br-int", 4)
-MARKER = marker_of("port0")
 
 
 def leaves_by(port):
-    check = f"bundle_load(eth_src,0,active_backup,ofport,NXM_NX_REG5[0..15],members:{MARKER})"
-    return f"{check},set_field:{port:#x}->reg6,set_field:0x5->reg0,resubmit(,0)"
+    return f"set_field:{port:#x}->reg6,set_field:0x5->reg0,resubmit(,0)"
 
 
 def slots_of(port):
@@ -127,25 +120,3 @@ def test_a_skipped_ports_metadata_packets_are_dropped():
         ("in_port=4,ip,nw_dst=169.254.169.254", "drop"),
         ("in_port=4,ipv6,ipv6_dst=fe80::a9fe:a9fe", "drop"),
     ]
-
-
-def test_a_tripwire_adds_the_guests_marker_once_the_guest_has_gone_and_another_vm_has_its_mac():
-    tap = replace(TAPS["tap0"], vm_id=INSTANCES[0], vm_key="vm-id")
-    twin = a_port(1, mac=MAC, network_id="net1")
-    plan, switch = planned(a_port(), twin, interfaces={"tap0": tap, "tap1": replace(TAPS["tap1"], attached_mac=MAC)})
-    tripwire = plan_tripwires(plan.guarded, switch, plan.strangers, PortCache())["tap0"]
-    [gone, newcomer, absent, interface, _, addition, *_] = transaction(tripwire)
-    assert (gone["until"], gone["rows"], newcomer["until"], newcomer["rows"]) == ("==", [], "!=", [])
-    assert gone["where"] == [
-        ["_uuid", "==", as_uuid(0)],
-        ["external_ids", "includes", ["map", [["vm-id", INSTANCES[0]]]]],
-    ]
-    assert newcomer["where"] == [
-        ["external_ids", "includes", ["map", [["attached-mac", MAC]]]],
-        ["external_ids", "excludes", ["map", [["vm-uuid", INSTANCES[0]], ["vm-id", INSTANCES[0]]]]],
-        ["_uuid", "!=", as_uuid(1)],
-    ]
-    assert absent["where"] == [["name", "==", interface["row"]["name"]]] and absent["until"] == "=="
-    assert interface["row"]["ofport_request"] == MARKER >= 32768
-    assert addition["where"] == [["name", "==", "br-doorstep"]]
-    assert all(f"members:{MARKER})" in each.actions for each in plan.flows["port0"] if "_dst=240." in each.match)

@@ -7,8 +7,8 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 from doorstep.agent.host.flow_table import flow_changes
 from doorstep.agent.plan import ports as port_planner
 from doorstep.agent.plan.host import plan_host
+from doorstep.agent.plan.plugs import plugs_of
 from doorstep.agent.plan.slots import SlotPool
-from doorstep.agent.plan.tripwires import plan_tripwires
 from doorstep.agent.snapshot import Skipped, Snapshot, Trunk
 from doorstep.common.contracts.devices import BridgePort, MetadataPort
 from doorstep.common.contracts.records import SubportFacts
@@ -93,8 +93,8 @@ class Host(RuleBasedStateMachine):
             self.plan, self.pool, self.switch = plan, plan.slots, switch_with(plan.switch_ports)
         fresh, table = self.make_plan(PortCache()), self.table
         assert fresh == self.plan
-        tripwires = plan_tripwires(fresh.guarded, self.switch, fresh.strangers, PortCache())
-        assert tripwires.keys() == {each.port.interface for each in fresh.ports.values()} - {None}
+        plugs = plugs_of(fresh.ports.values(), self.switch)
+        assert plugs.keys() == {each.port.interface for each in fresh.ports.values()} - {None}
         wanted_flows = [flow for group in fresh.flows.values() for flow in group]
         assert len({flow.match for flow in wanted_flows}) == len(wanted_flows)
         assert self.flows == {flow.match: (flow.cookie, flow.actions) for flow in wanted_flows}

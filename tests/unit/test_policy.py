@@ -2,6 +2,8 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -102,8 +104,12 @@ class Host:
     def __init__(self, folder, monkeypatch):
         self.directory, self.now = StateDirectory(folder), 0
         self.directory.create()
-        self.memory = Memory(self.directory)
+        self.local = SimpleNamespace(rows={"Port": {}})
+        self.restart()
         monkeypatch.setattr("doorstep.agent.host.memory.time.time", lambda: self.now - 1)
+
+    def restart(self):
+        self.memory = Memory(self.directory, self.local)
 
     def at(self, now, *nics, skipped=()):
         self.now = now
@@ -112,7 +118,9 @@ class Host:
         ports = {f"port{n}": a_port(n, tap=f"tap{n}", tap_row=row, **usual | changes) for n, row, changes in nics}
         ports |= {name: ports[name].skipped("down") for name in skipped}
         remembered = self.memory.follow(ports, Switch({}, {}, taps, {}))
-        self.memory.save()
+        self.memory.save_secret()
+        rows = {taps[name].port_uuid: record for name, record in remembered.records.items() if name in taps}
+        self.local.rows["Port"] = {key: {"external_ids": {records.BOOT_KEY: each}} for key, each in rows.items()}
         return [remembered.boots.get(name) for name in ports]
 
 
@@ -127,7 +135,8 @@ def test_only_a_new_plug_of_the_whole_vm_opens_a_window(host):
     assert host.at(20, first, second) == [10, 10]
     assert host.at(30, second, (2, 102, {"project_id": "another"})) == [10, 30]
     assert host.at(40, second, skipped=["port1"]) == host.at(50, second) == [10]
-    host.memory = Memory(host.directory)
+    (host.directory.path / paths.GUARDS_MEMORY).unlink()
+    host.restart()
     assert host.at(60, second, (0, 103, {})) == [10, 10]
     assert host.at(70, (0, 104, {}), (1, 105, {})) == [70, 70]
     assert host.at(80, (0, 104, {"instance_id": INSTANCES[1]})) == [80]
@@ -142,15 +151,28 @@ def test_a_vm_that_arrives_has_no_window_until_it_boots(host):
     assert [PortPolicy(booted_at=each).window_end for each in (0, 40, None)] == [0, 940, None]
 
 
-def test_the_hosts_key_outlasts_its_reboot_and_windows_do_not(host):
+def test_the_hosts_key_outlasts_its_reboot_and_windows_do_not(host, tmp_path, monkeypatch):
     def secret():
         return host.memory.follow({}, Switch({}, {}, {}, {})).token_secret
 
     host.at(10, (0, 100, {}))
-    first, saved = secret(), json.loads(host.directory.read(paths.GUARDS_MEMORY))
-    host.directory.write(paths.GUARDS_MEMORY, json.dumps(saved | {"host_boot": "earlier"}).encode())
-    host.memory = Memory(host.directory)
+    first = secret()
+    (tmp_path / "boot_id").write_text("later")
+    monkeypatch.setattr("doorstep.agent.host.memory._HOST_BOOT", tmp_path / "boot_id")
+    host.restart()
     assert (host.at(20, (0, 100, {})), secret()) == ([20], first)
     host.directory.write(paths.GUARDS_MEMORY, b"\xff{")
-    host.memory = Memory(host.directory)
-    assert host.at(30, (0, 100, {})) == [30] and secret() not in ("", first)
+    host.restart()
+    assert host.at(30, (0, 100, {})) == [20] and secret() not in ("", first)
+
+
+def test_windows_that_a_release_kept_in_its_file_move_to_the_rows(host):
+    boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    boots = {"port0": ["tap0", "64", f"p {INSTANCES[0]}", 7]}
+    saved = {"host_boot": boot_id, "token_secret": "kept", "boots": boots}
+    host.directory.write(paths.GUARDS_MEMORY, json.dumps(saved).encode())
+    host.restart()
+    assert host.at(10, (0, 100, {})) == [7]
+    (host.directory.path / paths.GUARDS_MEMORY).unlink()
+    host.restart()
+    assert host.at(20, (0, 100, {})) == [7]

@@ -9,9 +9,9 @@ from doorstep.agent import reconciler
 from doorstep.agent.plan.revocation import Connection
 from doorstep.agent.snapshot import Skipped, Snapshot
 from doorstep.common.errors import HostError
-from tests.unit.support import INSTANCES, SETTINGS, a_listener, a_port, planned, services
+from tests.unit.support import INSTANCES, SETTINGS, TAPS, a_listener, a_port, planned, services
 
-PARTS = ("Gateway", "Proxy", "Responder", "Tripwires", "Devices", "FlowTable", "connections")
+PARTS = ("Gateway", "Proxy", "Responder", "Lease", "Devices", "FlowTable", "connections")
 
 
 class Host:
@@ -23,7 +23,9 @@ class Host:
         self.parts.Gateway.return_value.namespace = "namespace"
         self.parts.connections.list_connections.return_value = []
         self.flows.apply.side_effect = lambda groups: {}
-        self.reconciler = reconciler.Reconciler(SETTINGS, mock.Mock(), mock.Mock(), pwd.getpwuid(1))
+        self.parts.local.rows, self.lease = {"Port": {}}, self.parts.Lease.return_value
+        self.lease.plugs = None
+        self.reconciler = reconciler.Reconciler(SETTINGS, mock.Mock(), self.parts.local, pwd.getpwuid(1))
 
     def reconcile(self, *ports, offered=None):
         self.parts.reset_mock()
@@ -44,12 +46,24 @@ def host(monkeypatch):
     return Host(monkeypatch)
 
 
-def test_old_flows_go_first_and_new_ones_come_after_identities_and_tripwires(host):
+def test_old_flows_go_first_and_new_ones_come_after_identities_and_records(host):
     host.connect(host.reconcile(a_port()))
     assert host.reconcile(a_port(instance_id=INSTANCES[1])).is_complete
-    order = ["FlowTable.withdraw", "Responder.set_table", "Proxy.set_maps", "Tripwires.apply", "FlowTable.apply"]
+    order = ["FlowTable.withdraw", "Responder.set_table", "Proxy.set_maps", "local.transact", "FlowTable.apply"]
     order += ["connections.abort", "Devices.keep_only"]
     assert host.called(*order) == order
+
+
+def test_the_lease_rests_on_a_plug_from_before_its_flows_until_haproxy_has_forgotten_it(host):
+    first, second, seen = TAPS["tap0"].plug, TAPS["tap1"].plug, []
+    host.flows.apply.side_effect = lambda groups: seen.append(host.lease.plugs) or {}
+    host.reconcile(a_port(0))
+    host.proxy.has_maps = False
+    host.reconcile(a_port(1))
+    assert (seen, host.lease.plugs) == ([None, {first, second}], {first, second})
+    host.proxy.has_maps = True
+    host.reconcile(a_port(1))
+    assert host.lease.plugs == {second}
 
 
 def test_a_port_that_only_waits_is_reported_and_leaves_the_plan_as_it_was(host):
@@ -59,7 +73,7 @@ def test_a_port_that_only_waits_is_reported_and_leaves_the_plan_as_it_was(host):
         host.reconciler.reconcile(Snapshot(ports), switch, offered).plan
         for ports in (served, served | {"port1": waiting}, served | {"port1": a_port(1)})
     )
-    assert (during.skipped, during.strangers) == ({"port1": waiting}, {"tap1"})
+    assert during.skipped == {"port1": waiting}
     assert during.flows is before.flows
     assert (after.skipped, after.ports.keys()) == ({}, {"port0", "port1"})
 

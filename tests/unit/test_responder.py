@@ -9,7 +9,7 @@ import pytest
 from aiohttp import web
 from msgspec.structs import replace
 
-from doorstep.common.contracts import paths
+from doorstep.common.contracts import lease, paths
 from doorstep.common.contracts.proxy import GAVE_UP, GUEST_HEADER
 from doorstep.common.contracts.table import Update
 from doorstep.responder import nova, retries
@@ -109,6 +109,8 @@ def test_the_relay_carries_a_granted_guests_datagrams_within_its_limit_until_the
             site = Relayed(stack, monkeypatch)
             site.send("127.0.0.3")
             guest = site.send()
+            assert (await site.counters_when(lambda now: now.refused)).to_backends == 0
+            site.relay.renew_lease(lease.now() + 60)
             assert (await site.counters_when(lambda now: now.to_backends)).refused == 1
             data, peer = site.backend.recvfrom(100)
             site.backend.sendto(data + b"ed", peer)

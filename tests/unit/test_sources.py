@@ -202,13 +202,13 @@ def test_the_switch_is_read_with_doorsteps_own_interfaces_apart():
 
     switch = read_switch(
         {
-            "Open_vSwitch": {1: {"external_ids": {}}},
+            "Open_vSwitch": {1: {"external_ids": {}, "other_config": {}}},
             "Bridge": {2: {"name": "br", "ports": (3,), "datapath_type": "", "fail_mode": None}},
             "Port": {3: {"interfaces": (4, 5), "external_ids": {records.FACTS_KEY: "facts"}}},
             "Interface": {4: interface("tap", **{"vm-id": "vm"}), 5: interface("ours", **{OWNER_KEY: "1"})},
         },
         PortCache(),
     )
-    theirs = Interface("tap", "br", 3, 4, 3, vm_id="vm", vm_key="vm-id", facts="facts", link_down=True)
+    theirs = Interface("tap", "br", 3, 4, 3, vm_id="vm", facts="facts", link_down=True)
     assert (switch.interfaces, list(switch.own_interfaces)) == ({"tap": theirs}, ["ours"])
     assert switch.bridges["br"].datapath_type == "system"

@@ -2,7 +2,6 @@
 
 import json
 
-from doorstep.common.contracts.devices import BRIDGE, MARKER_PORT
 from lab.issuer import Issuer
 from lab.traffic import META_DATA
 from lab.whole_cloud.tenant import METADATA
@@ -45,11 +44,7 @@ def wait_served_only_by(cloud, port_id, host):
 
 def assert_hosts_are_well(cloud):
     for doorstep in cloud.doorsteps.values():
-        log = doorstep.agent.output()
-        # The agent removes a tripwire's marker when it has caught up, but its warning stays.
-        assert "another VM took the MAC" not in log
-        assert MARKER_PORT not in doorstep.host.vsctl("list-ports", BRIDGE)
-        assert "Traceback" not in log
+        assert "Traceback" not in doorstep.agent.output()
         cloud.wait_until(lambda doorstep=doorstep: doorstep.command("status").returncode == 0, "a healthy host")
 
 

@@ -17,7 +17,7 @@ from doorstep.agent.health.monitor import Monitor
 from doorstep.agent.health.unserved_watch import UnservedWatch
 from doorstep.agent.host import watchdog
 from doorstep.agent.host.memory import Memory
-from doorstep.agent.host.relocation import relocate
+from doorstep.agent.host.relocation import needs_spare, relocate, use_spare
 from doorstep.agent.metrics import Metrics
 from doorstep.agent.reconciler import Outcome, Reconciler
 from doorstep.agent.snapshot import Services, Snapshot
@@ -25,13 +25,11 @@ from doorstep.agent.sources.choice import Choice, choose
 from doorstep.agent.sources.inputs import Inputs
 from doorstep.agent.systemd import Notifier
 from doorstep.common.config.loader import ConfigSource
-from doorstep.common.contracts import paths
+from doorstep.common.contracts import lease, paths
 from doorstep.common.contracts.devices import GATEWAY_PORT
 from doorstep.common.contracts.proxy import Resource
-from doorstep.common.contracts.report import Report
 from doorstep.common.contracts.troubles import Code, Trouble
 from doorstep.common.errors import HostError, InputError
-from doorstep.common.health import agent_report
 from doorstep.common.model import text
 from doorstep.common.model.switch import Switch
 from doorstep.common.ovsdb import database, southbound
@@ -44,6 +42,7 @@ LOG = logging.getLogger(__name__)
 TICK_SECONDS = 0.2
 # Starting up and reconnecting pass through trouble, which is logged only if it lasts.
 _GRACE_SECONDS = 1.0
+_FOLDER_SECONDS = 1.0
 
 
 class RestartError(HostError):
@@ -52,7 +51,7 @@ class RestartError(HostError):
 
 class Agent:
     def __init__(self, config: ConfigSource) -> None:
-        if links.exists(GATEWAY_PORT):
+        if is_serving := links.exists(GATEWAY_PORT):
             # Guests are being served, so the defaults must not come into force because a file is being replaced.
             config.wait_for_content()
         settings = config.load()
@@ -61,9 +60,14 @@ class Agent:
             commands.find(program)
         self._directory = StateDirectory(settings.state_path)
         self._in_takeover = self._is_takeover_running()
-        if not self._in_takeover and (stock := stock_agent.find()):
-            raise HostError(f"{stock} is serving this host; stop it, or see `doorstep takeover --help`")
+        # Guests that Doorstep serves already need their agent, whatever else runs.
+        self._stock = stock_agent.find()
+        if self._stock and not (is_serving or self._in_takeover):
+            raise HostError(f"{self._stock} is serving this host; stop it, or see `doorstep takeover --help`")
+        if is_serving and not self._directory.stored.is_dir():
+            LOG.warning("%s has been lost, and with it all that was stored there", self._directory.stored)
         relocate(self._directory, settings, user.pw_uid)
+        use_spare(self._directory)
         self._directory.create()
         self._lock = self._directory.acquire("agent")
         self._wakeups, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -72,7 +76,7 @@ class Agent:
         self._inputs.extra_names += southbound.host_names([settings.ovsdb])
         self._local = LocalDatabase(settings.ovsdb)
         self._reconciler = Reconciler(settings, self._directory, self._local.database, user)
-        self._memory = Memory(self._directory)
+        self._memory = Memory(self._directory, self._local.database)
         self.progress = report.Progress(settings)
         self._monitor, self._unserved = Monitor(lambda: self.progress), UnservedWatch()
         self._bridge_record = BridgeRecord(self._local.database)
@@ -83,17 +87,17 @@ class Agent:
         self._choice: Choice | None = None
         # This says why OVN cannot be used yet.
         self._unconfigured = ""
-        self._last_report: Report = agent_report.saved(self._directory)
+        self._has_ended_strays = False
         self._services: Services | None = None
         self._applied: tuple[Snapshot | None, Switch | None, Services | None] = None, None, None
         self._outcome = Outcome()
-        self._tick_due = 0.0
+        self._tick_due = self._folder_due = 0.0
         self._first_seen: dict[str, float] = {}
         self._logged: set[str] = set()
         self._stopping = False
 
     def run(self) -> None:
-        """Return on SIGTERM or SIGINT, and leave the flows, HAProxy and the responder serving."""
+        """Return on SIGTERM or SIGINT, and leave the flows, HAProxy and the responder for the next agent."""
         signal.set_wakeup_fd(self._waker)
         signal.signal(signal.SIGHUP, lambda *_: self._inputs.read_again())
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -104,16 +108,18 @@ class Agent:
             self._metrics.serve(address)
         watchdog.start(self._directory)
         self._reconciler.proxy.old_workers.start()
+        self._reconciler.lease.start()
         try:
             while not self._stopping:
-                if not self._turn():
+                began = lease.now()
+                acted = self._turn()
+                self._reconciler.lease.caught_up(began)
+                if not acted:
                     self._sleep()
         finally:
-            self._reconciler.tripwires.flush()
-            self._memory.save()
             self._saver.follow(self.progress, at_once=True)
         self._tell_neutron()
-        LOG.info("stopping; guests are still served")
+        LOG.info("stopping; guests wait until an agent runs again")
 
     def _turn(self) -> bool:
         """Return True after changing the host, which may have changed the databases in turn."""
@@ -121,12 +127,12 @@ class Agent:
         if ticked:
             self._metrics.last_turn = time.monotonic()
             self._tick_due = time.monotonic() + TICK_SECONDS
-            self._in_takeover = self._in_takeover and self._is_takeover_running()
+            self._follow_stock_agent()
             if not os.fstat(self._lock).st_nlink:
                 raise RestartError(f"{self._directory.path} was deleted")
-            if self._directory.needs_refuge() and not self._directory.refuge.is_dir():
-                raise RestartError(f"{self._directory.usual.parent} is no longer root's alone")
-        self._reconciler.tripwires.run()
+        if time.monotonic() >= self._folder_due:
+            self._folder_due = time.monotonic() + _FOLDER_SECONDS
+            self._check_folder()
         switch, snapshot = self._look(ticked)
         last_snapshot = self._applied[0]
         api_record = snapshot.api_channels if snapshot else None
@@ -143,16 +149,28 @@ class Agent:
                 self._metrics.record(started, self._outcome)
                 self._applied, acted = inputs, True
         elif ticked or switch is not self._applied[1]:
-            self._outcome, self._applied = self._reconciler.stand_by(switch, self._last_report), inputs
+            self._outcome, self._applied = self._reconciler.stand_by(switch), inputs
         if ticked and self._source:
             self._unserved.follow(self._outcome.plan, self._applied[1], self._source.driver)
         if ticked or acted:
             self._publish()
         if ticked:
-            self._memory.save()
             self._saver.follow(self.progress)
             self._tell_neutron()
         return acted
+
+    def _check_folder(self) -> None:
+        directory = self._directory
+        if directory.needs_refuge() and not directory.refuge.is_dir():
+            raise RestartError(f"{directory.usual.parent} is no longer root's alone")
+        if directory.failure or self._outcome.troubles:
+            directory.try_writing()
+        if needs_spare(directory):
+            raise RestartError(directory.failure)
+        self._memory.save_secret()
+        if self._outcome.is_complete and not self._has_ended_strays:
+            self._has_ended_strays = True
+            daemons.end_marked(directory, sparing=(daemons.HAPROXY, daemons.RESPONDER))
 
     def _held_by_stock_agent(self) -> int:
         """Count the metadata ports that the stock agent's interfaces hold."""
@@ -171,7 +189,13 @@ class Agent:
             self._bridge_record.write(verdict.record, switch)
 
     def _is_takeover_running(self) -> bool:
-        return self._directory.path.is_dir() and self._directory.is_running(paths.TAKEOVER_LOCK)
+        return self._directory.is_running(paths.TAKEOVER_LOCK)
+
+    def _follow_stock_agent(self) -> None:
+        """Going over all processes is dear, so it waits until a takeover, or the one that was found, has ended."""
+        was_in_takeover, self._in_takeover = self._in_takeover, self._is_takeover_running()
+        if (was_in_takeover and not self._in_takeover) or (self._stock and not self._stock.is_running()):
+            self._stock = stock_agent.find()
 
     def _look(self, ticked: bool) -> tuple[Switch | None, Snapshot | None]:
         self._local.database.run()
@@ -203,12 +227,12 @@ class Agent:
             raise RestartError(f"the host now asks for {choice}")
 
     def _publish(self) -> None:
-        troubles = [*self._outcome.troubles, *self._inputs.troubles, *self._unserved.troubles()]
+        failure = self._directory.failure
+        troubles = [Trouble(Code.STATE_UNWRITABLE, failure)] if failure else []
+        troubles += [*self._outcome.troubles, *self._inputs.troubles, *self._unserved.troubles()]
         if not self._local.database.connected:
             message = f"no connection to the local OVSDB at {self._local.database.remotes}"
             troubles.append(Trouble(Code.OVSDB_AWAY, message))
-        else:
-            troubles += self._reconciler.tripwires.troubles()
         if self._source:
             troubles += self._source.troubles()
         elif self._unconfigured:
@@ -216,6 +240,8 @@ class Agent:
         if held := self._held_by_stock_agent():
             message = f"the stock agent's interfaces hold metadata ports ({held}); run `doorstep takeover`"
             troubles.append(Trouble(Code.STOCK_AGENT, message))
+        elif self._stock and not self._in_takeover:
+            troubles.append(Trouble(Code.STOCK_AGENT, f"{self._stock} is running too; run `doorstep takeover` again"))
         proxy, responder = self._reconciler.proxy, self._reconciler.responder
         self.progress = report.Progress(
             settings=self._inputs.settings,
@@ -232,7 +258,7 @@ class Agent:
                 (Resource.OLD_WORKERS, proxy.old_workers.ended),
                 (Resource.RESOLVER_THREADS, self._inputs.names.waits),
             ),
-            old_workers=proxy.old_workers.count,
+            old_workers=len(proxy.old_workers.pids),
         )
         summary = troubles[0].message if troubles else f"ports served: {self._outcome.served}"
         self._notifier.update(self._outcome.is_complete, summary)
@@ -255,7 +281,6 @@ class Agent:
     def _sleep(self) -> None:
         poller = ovs.poller.Poller()
         self._local.database.wait(poller)
-        self._reconciler.tripwires.wait(poller)
         if self._source:
             self._source.wait(poller)
         poller.fd_wait(self._wakeups, select.POLLIN)

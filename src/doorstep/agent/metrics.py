@@ -131,6 +131,9 @@ def _traffic(seen: Examination) -> Iterator[Metric]:
     tokens = [(kind, r[f"hrsp_{kind}"]) for r in seen.statistics if _is_issuer(r) for kind in ("2xx", "4xx", "5xx")]
     yield _counter("identity_requests", "Requests for the issuer, by class of status.", ["status"], tokens)
     with contextlib.suppress(HostError):
+        waits = [[seen.master.counter("lease_waits")]]
+        yield _counter("lease_waits", "Requests and connections that waited for the lease.", [], waits)
+    with contextlib.suppress(HostError):
         throttled = [(action, seen.master.counter(action)) for action in ("delayed", "refused")]
         yield _counter("throttled_requests", "Metadata requests over a VM's limit.", ["action"], throttled)
 

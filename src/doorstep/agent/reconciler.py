@@ -3,9 +3,10 @@
 1. The flows of a slot that has lost its owner go first.
 2. Devices are added, so that the switch and OVN can get on with them.
 3. HAProxy and the responder learn identities.
-4. Only identities that HAProxy has confirmed get flows, and tripwires go before them.
-5. Connections that are no longer allowed are cut, and slots that have drained are freed.
-6. Devices that are no longer needed go.
+4. What the next agent must know of each port goes in that port's row, and the lease takes in the new plugs.
+5. Only identities that HAProxy has confirmed get flows.
+6. Connections that are no longer allowed are cut, and slots that have drained are freed.
+7. The lease lets go of the plugs that have gone, and devices that are no longer needed go.
 
 The process may die between any two of these. Start-up is an ordinary reconcile.
 """
@@ -22,24 +23,24 @@ from msgspec.structs import replace
 from doorstep.agent.host import connections
 from doorstep.agent.host.devices import Devices
 from doorstep.agent.host.flow_table import FlowTable
+from doorstep.agent.host.lease import Lease
 from doorstep.agent.host.proxy import Proxy
 from doorstep.agent.host.responder import Responder
-from doorstep.agent.host.tripwires import Tripwires
+from doorstep.agent.plan.entries import key_of
 from doorstep.agent.plan.flows import FlowGroups
 from doorstep.agent.plan.haproxy.checks import steady_entries
 from doorstep.agent.plan.haproxy.syntax import Environment
 from doorstep.agent.plan.host import Plan, plan_host
+from doorstep.agent.plan.plugs import owners_in, plugs_of, slot_records
 from doorstep.agent.plan.policies import alias_entries
 from doorstep.agent.plan.revocation import Connection, forbidden, reassigned_ports
 from doorstep.agent.plan.slots import SlotPool
-from doorstep.agent.plan.standby import plan_standby
-from doorstep.agent.plan.tripwires import plan_tripwires
 from doorstep.agent.snapshot import Port, Services, Skipped, Snapshot
 from doorstep.common.config.settings import Settings
 from doorstep.common.contracts import paths, records
 from doorstep.common.contracts.devices import BRIDGE, GATEWAY_PORT, OUTER_PATCH
 from doorstep.common.contracts.grants import without
-from doorstep.common.contracts.report import Report
+from doorstep.common.contracts.lease import exemption
 from doorstep.common.contracts.troubles import Code, Trouble
 from doorstep.common.errors import HostError
 from doorstep.common.model.cache import PortCache
@@ -52,6 +53,7 @@ from doorstep.common.system.state import StateDirectory
 
 _DRAIN_SECONDS = 10.0
 _AUDIT_SECONDS = 30.0
+# Guests wait this long for the Southbound database, before the agent goes by the ports' rows alone.
 _SNAPSHOT_SECONDS = 5.0
 
 
@@ -76,9 +78,12 @@ class Reconciler:
         self.gateway = Gateway(settings.state_path)
         self.proxy = Proxy(directory, settings.manage_services)
         self.responder = Responder(directory, settings.manage_services)
-        self.tripwires = Tripwires(settings, directory)
+        self.lease = Lease(settings, directory, self.proxy.old_workers)
         self._local, self._user, self._rundir = local, user, settings.ovs_rundir
-        self._cache, self._tripwires_cache = PortCache(), PortCache()
+        self._directory, self._cache, self._records_cache = directory, PortCache(), PortCache()
+        # The lease rests on these plugs, by interface.
+        self._plugs: Mapping[str, str] = {}
+        self._was_restoring = False
         self._planned: tuple[object, Plan] | None = None
         # A new guest waits for three programs. This runs one beside the next step.
         self._beside = ThreadPoolExecutor(1)
@@ -116,6 +121,10 @@ class Reconciler:
     def reconcile(self, snapshot: Snapshot, switch: Switch, services: Services) -> Outcome:
         self._troubles = []
         self._devices.look_at(switch)
+        if self._was_restoring and not switch.is_restoring:
+            for table in (self._flows, *self._steering.values()):
+                table.close()
+        self._was_restoring, workers = switch.is_restoring, (self.proxy.daemon.starts, self.proxy.reloads)
         with self._step(Code.GATEWAY):
             self._devices.ensure_gateway()
         if self._slots is None:
@@ -133,15 +142,27 @@ class Reconciler:
             self._devices.add_ports(plan.switch_ports)
         routing = self._beside.submit(self.gateway.set_routes, plan.routes)
         self._publish_identities(plan)
+        if workers != (self.proxy.daemon.starts, self.proxy.reloads):
+            self.lease.renew_now()
+        with self._step(Code.SWITCH):
+            self._store_in_rows(plan, switch, snapshot.remembered.records)
         with self._step(Code.GATEWAY):
             routing.result()
-        self.tripwires.apply(plan_tripwires(plan.guarded, switch, plan.strangers, self._tripwires_cache))
+        plugs = plugs_of(plan.ports.values(), switch)
+        if self.lease.plugs is not None:
+            self.lease.plugs = {*self.lease.plugs, *plugs.values()}
         unready, refused = self._install_flows(plan, switch)
         with self._step(Code.CONNECTIONS):
             self._sweep(plan)
+        if self.proxy.has_maps:
+            # A port whose steering could not be changed may still have that of its last plug.
+            unsteered = (plan.ports[port_id] for port_id in unready if plan.ports[port_id].steering)
+            stuck = plugs_of(unsteered, switch).keys() & self._plugs.keys()
+            self._plugs = plugs | {name: self._plugs[name] for name in stuck}
+            self.lease.plugs = {*self._plugs.values(), *plugs.values()}
         with self._step(Code.SWITCH):
             self._acknowledge(plan, switch, unready)
-            # A tripwire's marker must outlast the flows that it stops.
+            # Another device could get the number of one that stale flows still name.
             if all(each.code != Code.FLOWS for each in self._troubles):
                 self._devices.keep_only(plan.veths, plan.switch_ports)
         for port_id in refused.keys() & plan.ports.keys():
@@ -151,12 +172,12 @@ class Reconciler:
                 self._sweep_due = 0.0
         return Outcome(plan, unready, tuple(dict.fromkeys(self._troubles)))
 
-    def stand_by(self, switch: Switch | None, last: Report) -> Outcome:
+    def stand_by(self, switch: Switch | None) -> Outcome:
         """With no snapshot yet, keep what the last agent left serving, but not for a guest that has gone."""
         self._troubles = []
-        if switch and BRIDGE in switch.bridges:
+        if switch and BRIDGE in switch.bridges and time.monotonic() - self._started_at > _SNAPSHOT_SECONDS:
             with self._step(Code.FLOWS):
-                self._guard(switch, last)
+                self._keep_plugged_guests(switch)
         for code, driver in ((Code.HAPROXY, self.proxy), (Code.RESPONDER, self.responder)):
             with self._step(code):
                 if self.gateway.exists():
@@ -179,22 +200,36 @@ class Reconciler:
         if inert:
             snapshot = replace(snapshot, ports={key: each for key, each in snapshot.ports.items() if key not in inert})
         gateway, user = self.gateway, self._user
-        environment = Environment(gateway.namespace, gateway.ipv6, user.pw_uid, user.pw_gid, daemons.descriptor_limit())
+        limit, passwords = daemons.descriptor_limit(), str(self._directory.locate(paths.PASSWORDS))
+        environment = Environment(gateway.namespace, gateway.ipv6, user.pw_uid, user.pw_gid, limit, passwords)
         inputs = snapshot, replace(switch, interfaces={}), services, environment
         if self._planned is None or self._planned[0] != inputs or self._planned[1].slots != slots:
             self._planned = inputs, plan_host(*inputs, slots, self._cache)
         plan = self._planned[1]
         return replace(plan, skipped={**plan.skipped, **inert})
 
-    def _guard(self, switch: Switch, last: Report) -> None:
-        pool, standby = self._slots or self._recover(switch), plan_standby(last, switch)
-        unknown = pool.cookies() - standby.kept - standby.lost
-        # The report can lag behind the flows. The snapshot that vouches for the rest usually comes at once.
-        is_overdue = time.monotonic() - self._started_at > _SNAPSHOT_SECONDS
-        self.tripwires.apply(standby.tripwires, is_whole=is_overdue or not unknown)
-        if doomed := pool.cookies() & standby.lost | (unknown if is_overdue else set()):
-            self._flows.withdraw(doomed)
-            self._slots = pool.without(doomed)
+    def _keep_plugged_guests(self, switch: Switch) -> None:
+        if self.lease.plugs is not None and self.lease.plugs <= {each.plug for each in switch.interfaces.values()}:
+            return
+        pool = self._slots or self._recover(switch)
+        owners = {
+            each.plug: owners_in(bridge.port_record(self._local, each, records.SLOTS_KEY), each.plug)
+            for each in switch.interfaces.values()
+        }
+        kept = pool.given_to(set().union(*owners.values()) & pool.assigned.keys())
+        if lost := pool.assigned.keys() - kept.assigned.keys():
+            self._flows.withdraw(pool.cookies_lost_in(kept))
+            self.proxy.forget(kept.draining)
+            self.responder.forget(map(key_of, lost))
+            self._cut([each for each in self._connections() if each.slot in kept.draining])
+        self._slots, self.lease.is_for_responder = kept, True
+        self.lease.plugs = {plug for plug, each in owners.items() if each}
+
+    def _store_in_rows(self, plan: Plan, switch: Switch, boots: Mapping[str, str]) -> None:
+        wanted = {records.BOOT_KEY: boots, records.SLOTS_KEY: slot_records(plan.ports, switch, self._records_cache)}
+        edits = [edit for key, each in wanted.items() for edit in bridge.record_edits(self._local, switch, key, each)]
+        if edits:
+            self._local.transact(edits)
 
     def _recover(self, switch: Switch) -> SlotPool:
         cookies = self._flows.switch.cookies() if BRIDGE in switch.bridges else []
@@ -218,8 +253,11 @@ class Reconciler:
 
     def _publish_identities(self, plan: Plan) -> None:
         # The responder goes first, so that it has a guest's trunks before HAProxy sends it the guest.
+        has_udp = False
         with self._step(Code.RESPONDER):
             self.responder.set_table(plan.table)
+            has_udp = any(each.protocol == "udp" and each.needs_lease for each in plan.table.channels.values())
+        self.lease.is_for_responder = has_udp
         loaded = self.proxy.loaded
         # No guest gets a channel in the form that it had while nobody here used it.
         closed = loaded.outdated(plan.proxy, plan.used_channels - self._open_channels) if loaded else set()
@@ -237,12 +275,13 @@ class Reconciler:
         if self.proxy.has_maps:
             self._confirmed = plan.slots.assigned
         if not (self.proxy.files_are_current and self.responder.file_is_current):
-            self._troubles.append(Trouble(Code.STATE_UNWRITABLE, "cannot write the state files; is the disk full?"))
+            self._troubles.append(Trouble(Code.STATE_UNWRITABLE, "HAProxy's or the responder's files are not current"))
 
     def _set_maps(self, plan: Plan, closed: set[str]) -> None:
         self._open_channels, settings = plan.used_channels - closed, plan.services.settings
         grants = without(plan.table.grants, closed) | alias_entries(settings)
         grants |= steady_entries(settings, self._open_channels)
+        grants |= {exemption(name): "1" for name in self._open_channels if not plan.table.channels[name].needs_lease}
         self.proxy.set_maps({paths.GUESTS_MAP: plan.guests_map, paths.GRANTS_MAP: grants})
 
     def _install_flows(self, plan: Plan, switch: Switch) -> tuple[frozenset[str], dict[str, str]]:

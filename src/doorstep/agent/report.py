@@ -6,7 +6,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from msgspec import Struct
 
@@ -18,7 +18,7 @@ from doorstep.agent.snapshot import Listener, Skipped
 from doorstep.common.config.settings import Settings
 from doorstep.common.contracts import paths
 from doorstep.common.contracts.devices import BridgePort, MetadataPort
-from doorstep.common.contracts.grants import is_granted
+from doorstep.common.contracts.grants import by_listener
 from doorstep.common.contracts.report import Backend, ChannelReport, FlowSummary, PlannedPort, Report, SkippedPort
 from doorstep.common.contracts.troubles import Trouble
 from doorstep.common.errors import HostError
@@ -55,6 +55,7 @@ class Progress(Struct, frozen=True):
 
 def describe(progress: Progress) -> Report:
     outcome, plan = progress.outcome, progress.outcome.plan
+    grants, listeners = (by_listener(plan.table.grants), plan.services.listeners) if plan else ({}, ())
     return Report(
         version=__version__,
         pid=os.getpid(),
@@ -64,7 +65,7 @@ def describe(progress: Progress) -> Report:
         in_sync=outcome.is_complete,
         troubles=progress.troubles,
         ports=_ports(plan, progress) if plan else (),
-        channels=tuple(map(_channel, plan.services.listeners)) if plan else (),
+        channels=tuple(_channel(each, grants.get(each.name, ())) for each in listeners),
         channels_file_sha256=plan.services.channels_digest if plan else None,
     )
 
@@ -114,7 +115,7 @@ class Saver:
 def _ports(plan: Plan, progress: Progress) -> tuple[PlannedPort | SkippedPort, ...]:
     trunks = [each.port.trunk for each in plan.ports.values() if each.port.trunk]
     vlans = {subport.port_id: subport.vlan for trunk in trunks for subport in trunk.subports}
-    ports: list[PlannedPort | SkippedPort] = [_planned(each, plan, progress, vlans) for each in plan.ports.values()]
+    ports: list[PlannedPort | SkippedPort] = [_planned(each, progress, vlans) for each in plan.ports.values()]
     skipped = {**{each.port_id: each for each in progress.unserved if each.port_id not in plan.ports}, **plan.skipped}
     ports += [
         SkippedPort(port_id=each.port_id, instance_id=each.instance_id, reason=each.reason, interface=each.interface)
@@ -123,8 +124,8 @@ def _ports(plan: Plan, progress: Progress) -> tuple[PlannedPort | SkippedPort, .
     return tuple(sorted(ports, key=lambda port: port.port_id))
 
 
-def _planned(planned: PortPlan, plan: Plan, progress: Progress, vlans: Mapping[str, int]) -> PlannedPort:
-    port, ingress, table = planned.port, planned.port.ingress, plan.table
+def _planned(planned: PortPlan, progress: Progress, vlans: Mapping[str, int]) -> PlannedPort:
+    port, ingress = planned.port, planned.port.ingress
     outcome, reason = progress.outcome, None
     if port.port_id in outcome.unready:
         reason = next((each.message for each in outcome.troubles), "waiting for Open vSwitch to add its attachment")
@@ -146,7 +147,6 @@ def _planned(planned: PortPlan, plan: Plan, progress: Progress, vlans: Mapping[s
         flows=FlowSummary(cookies, len(planned.flows), len(planned.steering)),
         bridge_port=ingress if isinstance(ingress, BridgePort) else None,
         metadata_port=ingress if isinstance(ingress, MetadataPort) else None,
-        channels=tuple(each.name for name, each in table.channels.items() if is_granted(table.grants, name, port)),
         omissions=port.omissions,
         metadata_policy=planned.policy,
         ovn_ofports=_ofports(planned, progress.switch) if isinstance(ingress, MetadataPort) and progress.switch else (),
@@ -163,8 +163,9 @@ def _ofports(planned: PortPlan, switch: Switch) -> tuple[int, ...]:
     return tuple(each.ofport for each in ends if each and each.is_open and each.ofport)
 
 
-def _channel(listener: Listener) -> ChannelReport:
+def _channel(listener: Listener, grants: Iterable[str]) -> ChannelReport:
     channel, source = listener.channel, "api" if listener.from_api else "file"
     backends = tuple(Backend(str(address), str(written)) for written, address in listener.servers)
     names = tuple(each.host for each in channel.backends if each.is_name)
-    return ChannelReport(channel.name, channel.protocol, channel.port, source, listener.name, backends, names)
+    shown = channel.name, channel.protocol, channel.port, source
+    return ChannelReport(*shown, listener.name, backends, names, frozenset(grants))

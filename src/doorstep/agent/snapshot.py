@@ -64,6 +64,11 @@ class Port(Identity, frozen=True, kw_only=True):
         return TrunkParent(self.port_id, self.instance_id, self.project_id, self.vouched, self.mac, self.trunk)
 
     @property
+    def rests_on_southbound(self) -> bool:
+        """It has an instance's identity but no interface here, so nothing local would show that it has passed on."""
+        return self.interface is None and self.instance_id is not None
+
+    @property
     def bridge_port(self) -> BridgePort | None:
         return self.ingress if isinstance(self.ingress, BridgePort) else None
 
@@ -95,10 +100,12 @@ class Skipped(Struct, frozen=True):
 
 
 class Remembered(Struct, frozen=True):
-    """The agent keeps this itself, since no database has it."""
+    """The agent keeps this itself, since no source has it."""
 
     # Each NIC's ID maps to the time when its VM's boot window opened.
     boots: Mapping[str, int] = field(default_factory=dict)
+    # These store those times, each in the row of an interface, by its name.
+    records: Mapping[str, str] = field(default_factory=dict)
     # This stands in for the shared secret on a host that has none.
     token_secret: str = ""
 
@@ -109,6 +116,8 @@ class Snapshot(Struct, frozen=True):
     api_channels: str | None = None
     # These belong to the networks of ports that are bound to this host but not plugged yet.
     awaited: frozenset[MetadataPort] = frozenset()
+    # The Southbound database has been away for some seconds.
+    is_stale: bool = False
     # The loop adds this to what a source gives.
     remembered: Remembered = field(default_factory=Remembered)
 

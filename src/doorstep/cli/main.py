@@ -1,6 +1,7 @@
 """Run one command. Only that command's module is imported, so `status` does not load the agent."""
 
 import importlib
+import locale
 import os
 import signal
 import sys
@@ -12,6 +13,8 @@ from doorstep.common.errors import DoorstepError, HostError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    # oslo.config reads its files in the locale's encoding, and a secret must be the same bytes under any.
+    locale.setlocale(locale.LC_CTYPE, "C.UTF-8")
     words = sys.argv[1:] if argv is None else argv
     if not words:
         parser.build().print_help(sys.stderr)

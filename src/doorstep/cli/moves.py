@@ -1,6 +1,8 @@
 """Run `doorstep takeover`, `doorstep rollback` and `doorstep cleanup`."""
 
 import argparse
+import contextlib
+import signal
 
 from doorstep.cli import output
 from doorstep.cli.cutover import units
@@ -14,7 +16,8 @@ from doorstep.common.config.settings import Settings
 
 
 def takeover(source: ConfigSource, arguments: argparse.Namespace) -> int:
-    settings, orders = source.load(), Orders(arguments.start, arguments.stop, arguments.wait, output.say)
+    _outlive_terminal()
+    settings, orders = source.load(), Orders(arguments.start, arguments.stop, arguments.wait, _say)
     steps = Takeover(settings, orders, lambda: rehearse(settings), arguments.allow_loss)
     if arguments.dry_run:
         steps.describe()
@@ -24,17 +27,29 @@ def takeover(source: ConfigSource, arguments: argparse.Namespace) -> int:
 
 
 def rollback(source: ConfigSource, arguments: argparse.Namespace) -> int:
-    settings, orders = source.load(), Orders(arguments.start, arguments.stop, arguments.wait, output.say)
+    _outlive_terminal()
+    settings, orders = source.load(), Orders(arguments.start, arguments.stop, arguments.wait, _say)
     hand_back(settings, orders)
     return _remove(settings)
 
 
 def cleanup(source: ConfigSource, _: argparse.Namespace) -> int:
+    _outlive_terminal()
     return _remove(source.load())
 
 
+def _outlive_terminal() -> None:
+    """A move that stopped halfway would leave two agents, or none."""
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+
+
+def _say(line: str) -> None:
+    with contextlib.suppress(OSError):
+        output.say(line)
+
+
 def _remove(settings: Settings) -> int:
-    clean_up(settings, output.say)
+    clean_up(settings, _say)
     output.say(f"Nothing is left of the Doorstep with state_path {settings.state_path}.")
     if enabled := units.enabled():
         output.warn(f"Doorstep will start again at the next boot; run `systemctl disable {' '.join(enabled)}`")

@@ -8,7 +8,7 @@ import msgspec
 
 
 def printable(value: object) -> str:
-    text = str(value)
+    text = str(value).encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding)
     return text if text.isprintable() else "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 

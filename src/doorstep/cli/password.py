@@ -32,5 +32,5 @@ def _passwords(source: ConfigSource) -> Passwords | None:
     settings = source.load()
     if not settings.metadata_dir:
         raise InputError("metadata_dir is not set, so Nova keeps the passwords")
-    folder = StateDirectory(settings.state_path).path / paths.PASSWORDS
+    folder = StateDirectory(settings.state_path).locate(paths.PASSWORDS)
     return Passwords(folder) if folder.exists() else None

@@ -5,7 +5,8 @@ from collections import Counter
 
 from doorstep.cli import output
 from doorstep.common.config.loader import ConfigSource
-from doorstep.common.contracts.report import Status
+from doorstep.common.contracts.grants import grants_for
+from doorstep.common.contracts.report import ChannelReport, Status
 from doorstep.common.health import backends, examination
 
 
@@ -41,14 +42,20 @@ def _show(status: Status) -> None:
         ["NETWORK", "ATTACHMENT", "SERVED"],
         [[each.network_id, each.attachment, f"{each.ready} of {each.ports}"] for each in status.networks],
     )
-    users = Counter(name for port in status.planned for name in set(port.channels))
-    _table(
-        ["CHANNEL", "LISTENS", "FROM", "PORTS", "BACKENDS"],
-        [
-            [each.name, f"{each.protocol} {each.port}", each.source, users[each.name], backends.describe(each.backends)]
-            for each in status.channels
-        ],
-    )
+    users = Counter(grant.removeprefix("/") for port in status.planned for grant in grants_for("", port))
+    _table(["CHANNEL", "LISTENS", "FROM", "PORTS", "BACKENDS"], [_channel_row(each, users) for each in status.channels])
+
+
+def _channel_row(channel: ChannelReport, users: Counter[str]) -> list[object]:
+    """`users` counts the ports that each grant would open a channel to, by the grant without its listener."""
+    ports = sum(users[grant.partition("/")[2]] for grant in channel.grants)
+    return [
+        channel.name,
+        f"{channel.protocol} {channel.port}",
+        channel.source,
+        ports,
+        backends.describe(channel.backends),
+    ]
 
 
 def _table(headings: list[str], rows: list[list[object]]) -> None:

@@ -74,11 +74,17 @@ def _open_as_root(directory: StateDirectory, known: LiveTable) -> _Opened:
         control=directory.listen(paths.RESPONDER_SOCKET),
         log_file=log_file,
         instances_root=_reachable(Path(settings.metadata_dir)) if settings.metadata_dir else None,
-        passwords=Passwords.writable_by(directory.path / paths.PASSWORDS, settings.gid)
-        if settings.metadata_dir
-        else None,
+        passwords=_open_passwords(settings) if settings.metadata_dir else None,
         gateway=gateway,
     )
+
+
+def _open_passwords(settings: ResponderSettings) -> Passwords | None:
+    try:
+        return Passwords.writable_by(Path(settings.passwords), settings.gid)
+    except OSError as error:
+        LOG.error("no password can be kept: %s: %s", settings.passwords, error.strerror)
+        return None
 
 
 def _needing_root(settings: ResponderSettings) -> tuple[object, ...]:
@@ -95,8 +101,6 @@ def _reachable(folder: Path) -> Path:
 
 
 def _give_up_root(uid: int, gid: int) -> None:
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     # Python loads a codec when it is first used, and only root may be able to read Python's files.
     for codec in ("idna", "utf-8-sig", "utf-16", "ascii", "latin-1"):
         codecs.lookup(codec)
@@ -120,7 +124,11 @@ async def _serve(known: LiveTable, opened: _Opened) -> None:
     async def take_updates(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(ConnectionError):
             while (line := await reader.readline()).endswith(b"\n"):
-                known.apply(Update.decode(line))
+                update = Update.decode(line)
+                if update.lease is not None:
+                    relay.renew_lease(update.lease)
+                    continue
+                known.apply(update)
                 if _needing_root(known.settings) != started_with:
                     LOG.info("exiting, to be started with new settings")
                     stopping.set()
@@ -152,6 +160,8 @@ def main() -> None:
     logging.getLogger("aiohttp").addHandler(_Unquoted())
     logging.getLogger("aiohttp").propagate = False
     ctypes.CDLL(None).prctl(_SET_NO_NEW_PRIVILEGES, 1, 0, 0, 0)
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     directory = StateDirectory(Path.cwd().parent, Path.cwd().name)
     known = LiveTable.load((directory.read(paths.RESPONDER_TABLE) or b"").splitlines())
     if known is None:

@@ -36,8 +36,8 @@ class Metadata:
 
     async def answer(self, request: web.BaseRequest, guest: GuestEntry) -> web.Response:
         path = posixpath.normpath("/" + request.path.lstrip("/"))
-        if self._passwords and _PASSWORD.fullmatch(path):
-            return await self._password(request, guest, path, self._passwords)
+        if self._root and _PASSWORD.fullmatch(path):
+            return await self._password(request, guest, path, self._passwords) if self._passwords else gave_up()
         if self._root and request.method not in ("GET", "HEAD"):
             return plain(405, "Only the password can be written.", Allow="GET, HEAD")
         wanted = _WITH_TRUNKS.fullmatch(path)

@@ -14,6 +14,8 @@ _AGGREGATE = 2
 _ANY = 0xFFFFFFFF
 _HEADER = struct.Struct("!BBHI")
 _EMPTY_MATCH = struct.pack("!HH4x", 1, 4)
+# This is followed by the 64 bits that the field `metadata` must have.
+_METADATA_MATCH = struct.pack("!HHHBB", 1, 16, 0x8000, 2 << 1, 8)
 _COUNT_OFFSET = 32
 
 
@@ -22,7 +24,7 @@ class FlowCounter:
 
     def __init__(self, path: Path, cookie: int | None) -> None:
         selection = (cookie, 2**64 - 1) if cookie is not None else (0, 0)
-        self._question = struct.pack("!HH4xB3xII4xQQ", _AGGREGATE, 0, 0, _ANY, _ANY, *selection) + _EMPTY_MATCH
+        self._question = struct.pack("!HH4xB3xII4xQQ", _AGGREGATE, 0, 0, _ANY, _ANY, *selection)
         self._received = b""
         self._socket = socket.socket(socket.AF_UNIX)
         try:
@@ -33,8 +35,10 @@ class FlowCounter:
             self.close()
             raise
 
-    def ask(self, serial: int) -> None:
-        self._send(_MULTIPART_REQUEST, serial, self._question)
+    def ask(self, serial: int, metadata: int | None = None) -> None:
+        """Count all the flows, or those that match this metadata."""
+        match = _EMPTY_MATCH if metadata is None else _METADATA_MATCH + metadata.to_bytes(8)
+        self._send(_MULTIPART_REQUEST, serial, self._question + match)
 
     def answers(self) -> list[tuple[int, int]]:
         """Return (serial, count of flows in table 0) for each answer that has arrived."""

@@ -1,5 +1,10 @@
-"""Keep Doorstep's flows on one bridge as planned. Every change is one atomic bundle."""
+"""Keep Doorstep's flows on one bridge as planned. Every change is one atomic bundle.
 
+Each change also replaces the stamp, a flow that matches a random number and no frame. Flows that someone has
+saved and restored thus show, even if there are as many as there should be.
+"""
+
+import random
 import time
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,7 +26,7 @@ class FlowTable:
         # This is None when the switch may hold anything.
         self._installed: FlowGroups | None = None
         self._counter: FlowCounter | None = None
-        self._generation = 0
+        self._generation = self._stamp = 0
         self._counted_at = 0.0
         self._audit: tuple[int, Future[bool]] | None = None
 
@@ -60,12 +65,14 @@ class FlowTable:
         if self._installed is None or self._counter is None:
             return False
         try:
-            counts = [count for generation, count in self._counter.answers() if generation == self._generation]
-            if counts and counts[-1] != sum(map(len, self._installed.values())):
+            stamps, serial = int(bool(self._installed)), 2 * self._generation
+            wanted = {serial: sum(map(len, self._installed.values())) + stamps, serial + 1: stamps}
+            if any(count != wanted.get(answered, count) for answered, count in self._counter.answers()):
                 self._installed = None
             if time.monotonic() - self._counted_at >= _COUNT_SECONDS:
                 self._counted_at = time.monotonic()
-                self._counter.ask(self._generation)
+                self._counter.ask(serial)
+                self._counter.ask(serial + 1, self._stamp)
         except OSError:
             self.close()
         return self._installed is not None
@@ -75,8 +82,8 @@ class FlowTable:
 
         On a large host that takes a second, for which no new guest should wait.
         """
-        if self._installed is not None:
-            lines = (str(flow) for flows in self._installed.values() for flow in flows)
+        if self._installed:
+            lines = (str(flow) for flows in (*self._installed.values(), [self._stamp_flow()]) for flow in flows)
             self._audit = self._generation, _AUDITOR.submit(self.switch.differs_from, lines)
 
     def close(self) -> None:
@@ -96,10 +103,19 @@ class FlowTable:
 
     def _write(self, installed: FlowGroups | None, groups: FlowGroups) -> None:
         gone, come = flow_changes(installed or {}, groups)
-        deletions = [f"delete_strict table=0,{flow.match}" for flow in gone]
         if installed is None:
             deletions = [f"delete {self.switch.scope}"]
-        self._bundle([*deletions, *(f"add {flow}" for flow in come)])
+        elif gone or come or bool(installed) != bool(groups):
+            deletions = [f"delete_strict table=0,{flow.match}" for flow in (*gone, self._stamp_flow())]
+        else:
+            return
+        stamp = random.getrandbits(63) + 1
+        additions = (*come, self._stamp_flow(stamp)) if groups else ()
+        self._bundle([*deletions, *(f"add {flow}" for flow in additions)])
+        self._stamp = stamp
+
+    def _stamp_flow(self, stamp: int | None = None) -> Flow:
+        return Flow(self.switch.cookie or 0, f"priority=0,metadata={stamp or self._stamp:#x}", "drop")
 
     def _find_refused(self, suspects: Sequence[tuple[str, tuple[Flow, ...]]]) -> dict[str, str]:
         """Try the ports' flows by halves. This only adds flows that are wanted, so it disturbs no guest."""
@@ -119,7 +135,7 @@ class FlowTable:
 
     def _bundle(self, lines: Sequence[str]) -> None:
         if lines:
-            self._generation = (self._generation + 1) % 2**32
+            self._generation = (self._generation + 1) % 2**31
             self.switch.bundle(lines)
 
 

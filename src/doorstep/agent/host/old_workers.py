@@ -25,7 +25,8 @@ _VALID_SECONDS = 10
 
 class OldWorkers:
     def __init__(self, directory: StateDirectory) -> None:
-        self.count = self.ended = 0
+        self.pids: tuple[int, ...] = ()
+        self.ended = 0
         # Setting this starts a round at once, so that workers do not pile up while reloads follow each other.
         self.reloaded = threading.Event()
         self._master = Master(directory, timeout=1.0)
@@ -39,10 +40,10 @@ class OldWorkers:
 
         def follow_forever() -> None:
             while True:
-                self.reloaded.wait(_ROUND_SECONDS)
-                self.reloaded.clear()
                 with contextlib.suppress(HostError):
                     self._follow()
+                self.reloaded.wait(_ROUND_SECONDS)
+                self.reloaded.clear()
 
         threading.Thread(target=follow_forever, name="old workers", daemon=True).start()
 
@@ -57,7 +58,7 @@ class OldWorkers:
 
     def _follow(self) -> None:
         processes = self._master.processes()
-        self.count = len(processes.old)
+        self.pids = processes.old
         if not (processes.old or self._held or self._has_told) or processes.current is None:
             return
         held = {}

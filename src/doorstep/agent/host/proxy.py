@@ -7,7 +7,7 @@ first, the edit goes to every worker, and a worker that this process has not see
 import contextlib
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import NamedTuple
 
 from doorstep.agent.host.handover import handing_over
@@ -15,6 +15,7 @@ from doorstep.agent.host.old_workers import OldWorkers
 from doorstep.agent.plan.haproxy.config import ProxyConfig
 from doorstep.common.contracts import paths
 from doorstep.common.errors import HostError
+from doorstep.common.model.addresses import slot_of
 from doorstep.common.model.difference import difference
 from doorstep.common.system import commands
 from doorstep.common.system.daemons import HAPROXY, Daemon, runs_replaced_code, without_quotations
@@ -141,6 +142,12 @@ class Proxy:
         if self._manage and (self._directory.path / paths.HAPROXY_CONFIG).exists():
             self.daemon.start()
 
+    def forget(self, slots: Set[int]) -> None:
+        """Take these slots' identities from every worker, where there is no plan to make whole maps from."""
+        for worker in self._processes().workers if self.daemon.is_running() else ():
+            gone = [key for key in self.master.keys(worker, paths.GUESTS_MAP) if slot_of(key) in slots]
+            self.master.edit_map(worker, paths.GUESTS_MAP, dict.fromkeys(gone, ""), {})
+
     def end_sessions(self, peers: Sequence[tuple[str, int]]) -> None:
         for worker in set(self._processes().workers) - self._silent:
             self.master.end_sessions(worker, peers)
@@ -214,6 +221,7 @@ class Proxy:
         if after.current == before.current:
             raise HostError(f"HAProxy kept its old configuration: {self.daemon.last_words()}")
         self.reloads += 1
+        self.old_workers.pids = after.old
         self._synced.update(filter(None, [after.current]))
         LOG.info("reloaded HAProxy")
 

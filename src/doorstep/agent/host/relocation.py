@@ -1,4 +1,4 @@
-"""Move the state folder out of a state_path that another account controls, while guests are served.
+"""Move out of a state folder that another account controls, or that cannot be written, while guests are served.
 
 HAProxy and the responder know the folder only as their working directory, so a rename leaves them
 serving. Between file systems they are started afresh, and new connections wait meanwhile.
@@ -31,11 +31,32 @@ _JAIL_SOCKETS = [f"{paths.JAIL}/{name}" for name in paths.BOUND_BY_HAPROXY]
 _KEPT = (paths.LAST_GOOD_CHANNELS, paths.RESOLVED_NAMES, paths.NOVA_PINS, paths.EARLIER_LIVENESS, paths.GUARDS_MEMORY)
 
 
+def needs_spare(directory: StateDirectory) -> bool:
+    """HAProxy and the responder serve on in a folder that cannot be written, but cannot be started there."""
+    if not directory.failure or directory.path == directory.spare:
+        return False
+    return not all(directory.is_running(each.name) for each in (daemons.HAPROXY, daemons.RESPONDER))
+
+
+def use_spare(directory: StateDirectory) -> None:
+    """Where the state folder cannot be written, run from the spare one until the host reboots."""
+    directory.try_writing()
+    if not directory.failure or directory.is_running("agent"):
+        return
+    directory.spare.parent.mkdir(mode=0o700, exist_ok=True)
+    directory.spare.mkdir(mode=0o700, exist_ok=True)
+    (directory.spare / paths.AGENT_SOCKET).touch()
+    if needs_spare(directory):
+        LOG.warning("%s; running from %s", directory.failure, directory.spare)
+        (directory.spare / paths.JAIL).mkdir()
+        daemons.end_marked(directory)
+
+
 def relocate(directory: StateDirectory, settings: Settings, worker_uid: int) -> None:
     old, new = directory.usual, directory.refuge
-    if not directory.needs_refuge() or (new / "agent.lock").exists():
+    if not directory.needs_refuge() or (new / "agent.lock").exists() or directory.path == directory.spare:
         return
-    if directory.path == old:
+    if directory.stored == old:
         os.close(directory.acquire("agent"))
     new.parent.mkdir(mode=0o700, exist_ok=True)
     # The folder gets its name only once it can be trusted, so an agent that dies here leaves nothing doubtful.

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import socket
+from collections.abc import Iterable
 
 from doorstep import __version__
 from doorstep.common.contracts import paths
@@ -63,6 +64,14 @@ class Responder:
         except OSError:
             self._disconnect()
             raise HostError(self.daemon.failure() or "the responder does not answer yet") from None
+
+    def forget(self, keys: Iterable[str]) -> None:
+        """Take these guests from the table, where there is no plan to make a whole one from."""
+        update = Update(guests=dict.fromkeys(keys))
+        self._directory.append(paths.RESPONDER_TABLE, update.encode())
+        if self.daemon.is_running():
+            with self._directory.connect(paths.RESPONDER_SOCKET, responder_control.ANSWER_SECONDS) as connection:
+                responder_control.send(connection, update)
 
     def revive(self) -> None:
         """Start the responder from its file as it is."""

@@ -6,9 +6,11 @@ comes while another is plugged shares that one's window, and a port that comes b
 
 from collections.abc import Iterable, Mapping
 
+import msgspec
 from msgspec import Struct
 
 from doorstep.agent.snapshot import Port
+from doorstep.common.contracts import records
 from doorstep.common.model.switch import Interface, Switch
 
 
@@ -19,6 +21,27 @@ class Boot(Struct, frozen=True, array_like=True):
     vm: str
     # This is a Unix time, or 0 for a VM that was already running when it came.
     at: int
+
+
+class _Record(Struct, frozen=True):
+    version: int
+    port: str
+    host_boot: str
+    boot: Boot
+
+
+def boot_record(port_id: str, boot: Boot, host_boot: str) -> str:
+    """Return what is stored under BOOT_KEY."""
+    return msgspec.json.encode(_Record(records.VERSION, port_id, host_boot, boot)).decode()
+
+
+def read_boot(record: str | None, host_boot: str) -> tuple[str, Boot] | None:
+    """Return a port's ID and its boot, unless the record is damaged or from before the host's own boot."""
+    try:
+        found = msgspec.json.decode(record or "", type=_Record)
+    except msgspec.DecodeError:
+        return None
+    return (found.port, found.boot) if found.host_boot == host_boot else None
 
 
 def new_boots(known: Mapping[str, Boot], ports: Iterable[Port], switch: Switch, now: int) -> dict[str, Boot]:

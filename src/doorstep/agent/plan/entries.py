@@ -12,7 +12,11 @@ from doorstep.common.model.addresses import alias_prefix, slot_prefix
 
 def guest_key(slots: Sequence[Slot]) -> str:
     """Name a port together with its identity, so that a stale table entry is missed and never mistaken."""
-    return f"{slots[0].owner:010x}"
+    return key_of(slots[0].owner)
+
+
+def key_of(owner: int) -> str:
+    return f"{owner:010x}"
 
 
 def vm_of(port: Port) -> str | None:

@@ -15,7 +15,6 @@ from ipaddress import IPv6Address
 from typing import NamedTuple
 
 from doorstep.agent.plan.slots import Slot
-from doorstep.agent.plan.tripwires import marker_of
 from doorstep.agent.snapshot import Port
 from doorstep.common.contracts.devices import MetadataPort
 from doorstep.common.contracts.drops import PORT_REGISTER
@@ -35,9 +34,8 @@ _UPPER_HALF = "ffff:ffff:ffff:ffff::"
 _UNTAGGED = "vlan_tci=0/0x1fff"
 # A frame that is looked up in table 0 again has its stage in this register. `indirect_flows` uses 1 to 4.
 STAGE, _LEAVING = "reg0", 5
-_NO_PORT = 0xFFFF
-# This matches a frame in that stage whose tripwire has not tripped, and this sends it on.
-MAY_LEAVE, LEAVE = f"{STAGE}={_LEAVING},reg5={_NO_PORT:#x}", "output:NXM_NX_REG6[0..15]"
+# This matches a frame in the last stage, and this sends it on.
+LEAVING, LEAVE = f"{STAGE}={_LEAVING}", "output:NXM_NX_REG6[0..15]"
 _AS_POOL = f"set_field:{POOL_MAC}->eth_src,set_field:{GATEWAY_MAC}->eth_dst"
 SOLICITATION = f"icmp6,icmp_type=135,icmp_code=0,nd_target={METADATA_V6}"
 TO_METADATA = (f"ip,nw_dst={METADATA_V4}", f"ipv6,ipv6_dst={METADATA_V6}")
@@ -70,17 +68,14 @@ class Link:
     # The guest knows Doorstep by the first MAC, and replies leave br-doorstep from the second.
     service_mac: str
     reply_from: str
-    # The guest's tripwire would add a port with this number.
-    marker: int = 0
 
 
 def link_of(port: Port, slots: Sequence[Slot], attachment: int, gateway: int) -> Link:
-    marker = marker_of(port.port_id if port.interface else port.parent_port_id or port.port_id)
     if isinstance(port.ingress, MetadataPort):
         mac = port.ingress.mac
-        return Link(attachment, gateway, f"in_port={attachment},dl_src={port.mac}", mac, mac, marker)
+        return Link(attachment, gateway, f"in_port={attachment},dl_src={port.mac}", mac, mac)
     label = label_mac(slots)
-    return Link(attachment, gateway, f"in_port={attachment},dl_dst={label}", GATEWAY_MAC, label, marker)
+    return Link(attachment, gateway, f"in_port={attachment},dl_dst={label}", GATEWAY_MAC, label)
 
 
 def label_mac(slots: Sequence[Slot]) -> str:
@@ -92,19 +87,9 @@ def to_gateway(gateway: int) -> str:
     return f"{_AS_POOL},output:{gateway}"
 
 
-def unless_tripped(link: Link, port: int) -> str:
-    """Send the frame out of the port, unless the guest's tripwire has added its marker to the bridge."""
-    return (
-        f"bundle_load(eth_src,0,active_backup,ofport,NXM_NX_REG5[0..15],members:{link.marker}),"
-        f"set_field:{port:#x}->reg6,set_field:{_LEAVING:#x}->{STAGE},resubmit(,0)"
-    )
-
-
-def leaving_flows() -> tuple[Flow, ...]:
-    return (
-        Flow(0, f"priority=1001,{MAY_LEAVE}", LEAVE),
-        Flow(0, f"priority=1000,{STAGE}={_LEAVING}", "drop"),
-    )
+def leave_by(port: int) -> str:
+    """Send the frame out of the port, by way of the stage that `hop_flows` has."""
+    return f"set_field:{port:#x}->reg6,set_field:{_LEAVING:#x}->{STAGE},resubmit(,0)"
 
 
 def gateway_flows(gateway: int) -> tuple[Flow, ...]:
@@ -132,8 +117,8 @@ def port_flows(port: Port, slots: Sequence[Slot], attachment: int, gateway: int)
     if not isinstance(port.ingress, MetadataPort):
         flows += _arp(link, port.next_hops, first.cookie)
         from_guest += f",dl_src={port.mac}"
-    to_guest = f"set_field:{link.reply_from}->eth_src,set_field:{port.mac}->eth_dst,{unless_tripped(link, attachment)}"
-    onward = f"set_field:{first.number:#x}->{PORT_REGISTER},{_AS_POOL},{unless_tripped(link, gateway)}"
+    to_guest = f"set_field:{link.reply_from}->eth_src,set_field:{port.mac}->eth_dst,{leave_by(attachment)}"
+    onward = f"set_field:{first.number:#x}->{PORT_REGISTER},{_AS_POOL},{leave_by(gateway)}"
     for slot in slots:
         flows += _translation(slot, from_guest, onward, to_guest, link)
     return tuple(flows)

@@ -1,19 +1,18 @@
 """Plan the whole host: all that the agent is to make true."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Set
 
 from msgspec import Struct
 
 from doorstep.agent.plan import listeners, steering, wiring
-from doorstep.agent.plan.flows import SHARED, Flow, FlowGroups, gateway_flows, leaving_flows, network_flows
+from doorstep.agent.plan.flows import SHARED, Flow, FlowGroups, gateway_flows, network_flows
 from doorstep.agent.plan.haproxy.config import ProxyConfig, proxy_config
 from doorstep.agent.plan.haproxy.syntax import Environment
 from doorstep.agent.plan.hop_flows import hop_flows
 from doorstep.agent.plan.indirect_flows import stage_flows
 from doorstep.agent.plan.ports import PlannedPorts, PortPlan, plan_ports
 from doorstep.agent.plan.slots import SlotPool
-from doorstep.agent.plan.tripwires import Guarded
 from doorstep.agent.snapshot import Services, Skipped, Snapshot
 from doorstep.common.contracts.devices import GATEWAY_PORT, Attachment, MetadataPort, SwitchPort
 from doorstep.common.contracts.grants import listeners_in
@@ -39,12 +38,6 @@ class Plan(Struct, frozen=True):
     flows: FlowGroups
     # These are the flows on guests' own bridges, by bridge.
     steering: Mapping[str, FlowGroups]
-    # Tripwires are planned from these, and from the guests' interfaces, which nothing else in a plan depends on.
-    guarded: Sequence[Guarded]
-
-    @property
-    def strangers(self) -> set[str | None]:
-        return {each.interface for each in self.skipped.values() if each.waiting}
 
 
 def plan_host(
@@ -78,12 +71,11 @@ def plan_host(
         used_channels=used_channels,
         flows=flows,
         steering=_steering(planned, attachments, switch),
-        guarded=[each.guarded for each in ports if each.guarded],
     )
 
 
 def _shared_flows(gateway: int) -> tuple[Flow, ...]:
-    return gateway_flows(gateway) + stage_flows(gateway) + leaving_flows() + tuple(hop_flows(gateway))
+    return gateway_flows(gateway) + stage_flows(gateway) + tuple(hop_flows(gateway))
 
 
 def _network_flows(planned: PlannedPorts, switch: Switch, gateway: int, cache: PortCache) -> FlowGroups:
@@ -125,5 +117,6 @@ def _plan_services(services: Services, environment: Environment) -> tuple[ProxyC
         long_polls=settings.limits.long_polls,
         udp_flows=settings.limits.udp_flows,
         access_log_lines=settings.limits.access_log_lines,
+        passwords=environment.passwords,
     )
     return proxy_config(services, environment), responder_settings

@@ -18,7 +18,7 @@ and a release that has no stages removes them all.
 
 from collections.abc import Iterator, Sequence
 
-from doorstep.agent.plan.flows import STAGE, TO_METADATA, Flow, Link, rewrite, to_gateway, translated, unless_tripped
+from doorstep.agent.plan.flows import STAGE, TO_METADATA, Flow, Link, leave_by, rewrite, to_gateway, translated
 from doorstep.agent.plan.nics import Nic
 from doorstep.agent.plan.slots import Slot, sources_of
 from doorstep.agent.snapshot import Port
@@ -64,7 +64,7 @@ def indirect_flows(port: Port, slots: Sequence[Slot], nic: Nic, link: Link) -> t
     flows = [Flow(first.cookie, f"{_at(_SENDER, _FOUND)},{link.sender}", f"{blame},{naming}{_enter(_ADDRESS)}")]
     if nic.number:
         learned = "" if is_ovn else f"resubmit(,{_MACS_TABLE}),"
-        onward = unless_tripped(link, link.attachment)
+        onward = leave_by(link.attachment)
         to_nic = f"set_field:{port.mac}->eth_dst,{learned}set_field:{link.reply_from}->eth_src,{onward}"
         flows.append(Flow(first.cookie, f"{_at(_REPLY, _FOUND)},{_VM}={nic.vm:#x},{_NIC}={nic.number}", to_nic))
     for address, slot in sources_of(port, slots).items():

@@ -35,7 +35,7 @@ def _entry(listener: Listener, is_used: bool) -> ChannelEntry:
     channel = listener.channel
     shown = channel.name, channel.protocol, channel.port, channel.description
     if channel.protocol != "udp":
-        return ChannelEntry(*shown)
+        return ChannelEntry(*shown, needs_lease=channel.needs_lease)
     servers = tuple((server.host, server.port) for _, server in listener.servers)
     check_port = channel.health_check_port if is_used else None
-    return ChannelEntry(*shown, servers, channel.proxy_protocol, channel.idle_timeout, check_port)
+    return ChannelEntry(*shown, servers, channel.proxy_protocol, channel.idle_timeout, check_port, channel.needs_lease)

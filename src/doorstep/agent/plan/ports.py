@@ -12,7 +12,6 @@ from doorstep.agent.plan.flows import Flow, link_of, port_flows
 from doorstep.agent.plan.indirect_flows import indirect_flows
 from doorstep.agent.plan.nics import Claim, Nic, claim_of, plan_nics
 from doorstep.agent.plan.slots import Slot, SlotPool, owners_of
-from doorstep.agent.plan.tripwires import Guarded
 from doorstep.agent.snapshot import Port, Skipped, Snapshot, TrunkParent
 from doorstep.common.config.settings import Settings
 from doorstep.common.contracts.devices import GATEWAY_PORT, Attachment, BridgePort
@@ -21,6 +20,8 @@ from doorstep.common.contracts.table import GuestEntry, TrunksDocument
 from doorstep.common.model.addresses import USUAL_MTU, slot_prefix
 from doorstep.common.model.cache import PortCache
 from doorstep.common.model.switch import Switch
+
+_UNVOUCHED = "it has no interface on this host, and the Southbound database that vouches for it is away"
 
 
 class PortPlan(Struct, frozen=True):
@@ -36,7 +37,6 @@ class PortPlan(Struct, frozen=True):
     # A port has no flows until the switch has numbered its attachment and the gateway.
     flows: tuple[Flow, ...]
     steering: tuple[Flow, ...]
-    guarded: Guarded | None
     policy: PortPolicy
 
 
@@ -63,6 +63,9 @@ def plan_ports(
     snapshot: Snapshot, switch: Switch, settings: Settings, pool: SlotPool, cache: PortCache
 ) -> PlannedPorts:
     ports, skipped = _admit(snapshot.ports, settings.subports_inherit)
+    if snapshot.is_stale:
+        skipped |= {port.port_id: port.skipped(_UNVOUCHED) for port in ports if port.rests_on_southbound}
+        ports = [port for port in ports if not port.rests_on_southbound]
     bridge, secrets = switch.integration_bridge, settings.nova.secrets
     needs = [cache.get(port.port_id, _needs, port, shares.holder_of(port, snapshot.ports), bridge) for port in ports]
     if refused := shares.over_their_share([(each.port, each.owners.values()) for each in needs], pool.assigned):
@@ -157,6 +160,5 @@ def _plan_port(
         routes={} if mtu == USUAL_MTU else {slot_prefix(each.number, each.address): mtu for each in slots},
         flows=flows,
         steering=steered,
-        guarded=Guarded(port.port_id, port.interface, port.mac, port.bridge_port) if port.interface else None,
         policy=policy,
     )

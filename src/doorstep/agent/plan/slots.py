@@ -65,14 +65,6 @@ class SlotPool(Struct, frozen=True):
         """Free the draining slots that have no connection left."""
         return SlotPool(self.assigned, self.draining & connected)
 
-    def cookies(self) -> set[int]:
-        return {_cookie(*each) for each in self.assigned.items()}
-
-    def without(self, cookies: Set[int]) -> "SlotPool":
-        return self.given_to(
-            {owner for owner, number in self.assigned.items() if _cookie(owner, number) not in cookies}
-        )
-
     def cookies_lost_in(self, later: "SlotPool") -> set[int]:
         return {_cookie(owner, self.assigned[owner]) for owner in self.assigned.keys() - later.assigned.keys()}
 

@@ -27,7 +27,7 @@ class ChannelsFile:
         self._unsaved: bytes | None = None
         self._starting = True
         with contextlib.suppress(InputError):
-            data, self.channels = load(directory.path / paths.LAST_GOOD_CHANNELS)
+            data, self.channels = load(directory.locate(paths.LAST_GOOD_CHANNELS))
             self.digest = hashlib.sha256(data).hexdigest()
 
     def follow(self, path: Path | None) -> None:

@@ -21,7 +21,7 @@ from doorstep.common.ovsdb import bridge, southbound
 from doorstep.common.ovsdb.database import Operation, edit_map, is_row
 from doorstep.common.ovsdb.local import LocalDatabase
 from doorstep.common.system import links, stock_agent
-from doorstep.common.system.daemons import HAPROXY, RESPONDER, TRIPWIRE_KEEPER, Daemon, Mark, Program
+from doorstep.common.system.daemons import HAPROXY, RESPONDER, Daemon, Program, end_marked
 from doorstep.common.system.gateway import Gateway
 from doorstep.common.system.openflow import BridgeFlows
 from doorstep.common.system.state import StateDirectory
@@ -50,16 +50,16 @@ def clean_up(settings: Settings, say: Callable[[str], None]) -> None:
             for program, file in ((HAPROXY, paths.HAPROXY_CONFIG), (RESPONDER, paths.RESPONDER_TABLE)):
                 (directory.path / file).unlink(missing_ok=True)
                 _stop(program, directory, held, say)
-        for name in (HAPROXY.name, RESPONDER.name, TRIPWIRE_KEEPER):
-            Mark(name, directory).end_processes()
+        end_marked(directory)
         _remove_devices(settings, say)
         _restore_liveness(settings, directory, switch, say)
-        for folder in (directory.refuge, directory.usual):
+        for folder in (directory.spare, directory.refuge, directory.usual):
             if folder.is_dir() and not folder.is_symlink():
                 _remove_folder(folder)
                 say(f"removed {folder}")
-        with contextlib.suppress(OSError):
-            directory.refuge.parent.rmdir()
+        for folder in (directory.spare, directory.refuge):
+            with contextlib.suppress(OSError):
+                folder.parent.rmdir()
 
 
 def _remove_folder(folder: Path) -> None:
@@ -107,6 +107,8 @@ def _remove_steering(settings: Settings, switch: Switch, say: Callable[[str], No
 def _remove_from_switch(local: LocalDatabase, switch: Switch, say: Callable[[str], None]) -> None:
     outside = [each for each in switch.own_interfaces.values() if each.bridge != BRIDGE]
     erasures = [operation for each in switch.interfaces.values() for operation in _erase_records(each)]
+    for key in (records.BOOT_KEY, records.SLOTS_KEY):
+        erasures += bridge.record_edits(local.database, switch, key, {})
     if operations := [*bridge.removals(switch, outside), *bridge.bridge_removal(switch), *erasures]:
         local.database.transact(operations)
         say(f"removed {BRIDGE}, Doorstep's ports on other bridges and its records from Open vSwitch")

@@ -13,6 +13,7 @@ from doorstep.common.contracts import paths
 from doorstep.common.contracts.devices import GATEWAY_PORT
 from doorstep.common.contracts.grants import grants_for
 from doorstep.common.contracts.identity import MapEntry, Route
+from doorstep.common.contracts.lease import exemption
 from doorstep.common.contracts.report import ChannelReport, PlannedPort, Report, SkippedPort
 from doorstep.common.errors import HostError, InputError
 from doorstep.common.health import backends, nova, probe
@@ -148,6 +149,7 @@ class _Trace:
             if self._entry.route == Route.WITH_TRUNKS:
                 yield "responder", self._responder
             yield "nova", self._nova
+        yield "lease", self._lease
         yield "frames", lambda: frames.check(self._settings.ovs_rundir, port)
 
     def _attachment(self) -> str:
@@ -189,8 +191,14 @@ class _Trace:
         found = re.search(r'found=yes.* value="([^"]*)"', self._master.ask(f"@1 get map {name} {key}"))
         return found[1] if found else None
 
+    def _lease(self) -> None:
+        if self._channel and self._look_up(paths.GRANTS_MAP, exemption(self._channel.listener)):
+            return
+        if not probe.has_lease(self._master, is_expected=self._report.pid is not None):
+            raise BrokenError("the agent holds no lease, so the guest's requests wait", SEE_AGENT)
+
     def _grant(self, channel: ChannelReport) -> str:
-        if channel.name not in self._port.channels:
+        if not channel.is_open_to(self._port):
             remedy = (
                 f"add it to the channel's networks in {self._settings.channels_file}"
                 if channel.source == "file"

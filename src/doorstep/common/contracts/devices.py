@@ -7,8 +7,6 @@ GATEWAY_PORT = "ds-gateway"
 # The names of an attachment's two ends begin with these.
 OUTER_VETH, INNER_VETH = "dso-", "dsi-"
 OUTER_PATCH, INNER_PATCH = "dsp-", "dsq-"
-# A tripwire's marker is a pair of patch ports whose names begin with this. They carry nothing.
-MARKER_PORT = "ds-trip-"
 
 
 class MetadataPort(Struct, frozen=True):
@@ -43,4 +41,3 @@ class SwitchPort(Struct, frozen=True):
     bridge: str
     patch_peer: str | None = None
     iface_id: str | None = None
-    ofport: int | None = None

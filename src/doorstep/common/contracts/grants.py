@@ -25,8 +25,15 @@ def is_granted(grants: Container[str], listener: str, guest: Identity) -> bool:
     return any(map(grants.__contains__, grants_for(listener, guest)))
 
 
+def by_listener(grants: Iterable[str]) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for grant in grants:
+        found.setdefault(grant.partition("/")[0], []).append(grant)
+    return found
+
+
 def listeners_in(grants: Iterable[str]) -> frozenset[str]:
-    return frozenset(grant.partition("/")[0] for grant in grants)
+    return frozenset(by_listener(grants))
 
 
 def without(grants: Mapping[str, str], listeners: Container[str]) -> dict[str, str]:

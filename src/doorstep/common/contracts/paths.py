@@ -18,6 +18,8 @@ EARLIER_LIVENESS = "liveness.v1.json"
 GUARDS_MEMORY = "guards.v1.json"
 PASSWORDS = "passwords.v1"
 SAVED_REPORT = "report.v1.json"
+# These outlast the processes. All else in the folder is made again at each start.
+STORED = LAST_GOOD_CHANNELS, RESOLVED_NAMES, NOVA_PINS, EARLIER_LIVENESS, GUARDS_MEMORY, PASSWORDS, SAVED_REPORT
 
 # This is HAProxy's root directory. It holds the sockets between HAProxy and the responder.
 JAIL = "jail"
@@ -34,5 +36,3 @@ TAKEOVER_LOCK = "takeover"
 
 # The agent takes this lock in the local OVSDB, so that two agents with different state folders meet.
 AGENT_LOCK = "doorstep_agent"
-# The OVSDB connection that holds the tripwires has this lock, so anyone can see whether they stand.
-TRIPWIRES_LOCK = "doorstep_tripwires"

@@ -12,6 +12,8 @@ new key needs no new version.
 |                | its metadata port                         |                            |
 | FACTS_KEY      |                                           | Port.external_ids          |
 | READY_KEY      |                                           | Port.external_ids          |
+| BOOT_KEY       | Port.external_ids                         | Port.external_ids          |
+| SLOTS_KEY      | Port.external_ids                         |                            |
 """
 
 import contextlib
@@ -19,12 +21,12 @@ import hashlib
 import ipaddress
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, TypeVar
 
 from doorstep.common.errors import InputError
 from doorstep.common.model import text
-from doorstep.common.model.channels import MAX_CHANNELS, Channel, parse_channel
+from doorstep.common.model.channels import EVERYONE, MAX_CHANNELS, Channel, parse_channel
 from doorstep.common.model.policy import Overrides, usable_overrides
 
 CHANNELS_KEY = "doorstep:channels"
@@ -36,6 +38,8 @@ HAS_POLICIES_KEY = "doorstep:has_policies"
 FACTS_KEY = "doorstep:facts"
 # The agent sets this to acknowledgement(facts) once it has acted on those facts: served the port, or skipped it.
 READY_KEY = "doorstep:ready"
+# The agent leaves these for its own next start: when the port's VM booted, and which slots the port has.
+BOOT_KEY, SLOTS_KEY = "doorstep:boot", "doorstep:slots"
 
 # This is the cookie of the steering flows on Neutron's bridge. The L2 extension reserves it.
 STEERING_COOKIE = 0x0D00_257E_9A9F_EA9F
@@ -152,7 +156,10 @@ def decode_facts(encoded: str, omissions: list[str] | None = None) -> PortFacts:
 
 
 def encode_channels(definitions: Mapping[str, Mapping[str, object]]) -> str:
-    """Map each channel's ID to its "name", and its keys as in the channels file, without the grants."""
+    """Map each channel's ID to its "name", and its keys as in the channels file.
+
+    There are no grants. A channel that is shared has "projects": ["*"], which opens it nowhere.
+    """
     return encode({"channels": definitions})
 
 
@@ -168,7 +175,8 @@ def decode_channels(encoded: str) -> tuple[dict[str, Channel], dict[str, str]]:
                 raise InputError("its definition is not an object")
             keys = {k: v for k, v in definition.items() if k not in ("name", "networks", "projects")}
             name = str(definition.get("name"))
-            channels[channel_id] = parse_channel(name, keys, text.token(channel_id, "channel ID"))
+            channel = parse_channel(name, keys, text.token(channel_id, "channel ID"))
+            channels[channel_id] = replace(channel, shared=definition.get("projects") == [EVERYONE])
         except InputError as error:
             refused[channel_id] = str(error)
     return channels, refused

@@ -7,9 +7,10 @@ import msgspec
 from msgspec import Struct
 
 from doorstep.common.contracts.devices import Attachment, BridgePort, MetadataPort
+from doorstep.common.contracts.grants import grant_to, is_granted
 from doorstep.common.contracts.guards import PortPolicy
 from doorstep.common.contracts.identity import Identity
-from doorstep.common.contracts.troubles import REMOTE, Trouble
+from doorstep.common.contracts.troubles import REMOTE, Code, Trouble
 
 
 class FlowSummary(Struct, frozen=True):
@@ -36,7 +37,6 @@ class PlannedPort(Identity, frozen=True, kw_only=True, omit_defaults=True, tag_f
     flows: FlowSummary
     bridge_port: BridgePort | None = None
     metadata_port: MetadataPort | None = None
-    channels: tuple[str, ...]
     # Each of these says what part of the port's record is left out, and why.
     omissions: tuple[str, ...] = ()
     # On OVN, ovn-controller must take packets from these ports of the integration bridge.
@@ -76,6 +76,11 @@ class ChannelReport(Struct, frozen=True):
     backends: tuple[Backend, ...]
     # Its backends have these DNS names, whether or not they resolve.
     names: tuple[str, ...] = ()
+    # Each opens it to every guest, or to a network and project that has a port here.
+    grants: frozenset[str] = frozenset()
+
+    def is_open_to(self, guest: Identity) -> bool:
+        return is_granted(self.grants, self.listener, guest)
 
 
 class Report(Struct, frozen=True, kw_only=True):
@@ -94,6 +99,11 @@ class Report(Struct, frozen=True, kw_only=True):
     def planned(self) -> list[PlannedPort]:
         return [port for port in self.ports if isinstance(port, PlannedPort)]
 
+    @property
+    def used_channels(self) -> list[ChannelReport]:
+        """Return those that a local guest may use."""
+        return [each for each in self.channels if each.grants] if self.planned else []
+
     def encode(self) -> bytes:
         return msgspec.json.encode(self)
 
@@ -102,12 +112,21 @@ class Report(Struct, frozen=True, kw_only=True):
         """Raise ValueError for anything but a report."""
         try:
             document: Any = json.loads(data)
-            for port in document["ports"]:
-                # The first release wrote no kind.
-                port.setdefault("kind", "planned" if "slots" in port else "skipped")
+            _migrate(document)
             return msgspec.convert(document, cls)
         except (KeyError, TypeError, AttributeError, msgspec.ValidationError) as error:
             raise ValueError(f"not a report: {error}") from None
+
+
+def _migrate(document: Any) -> None:
+    """Bring what an earlier release saved to today's form."""
+    channels = {each["name"]: each for each in document.get("channels", ())}
+    for port in document["ports"]:
+        port.setdefault("kind", "planned" if "slots" in port else "skipped")
+        for channel in map(channels.__getitem__, port.get("channels", ())):
+            grant = grant_to(channel["listener"], port["network_id"], port["project_id"])
+            channel.setdefault("grants", []).append(grant)
+    document["troubles"] = [each for each in document.get("troubles", ()) if each["code"] in set(Code)]
 
 
 class NetworkStatus(Struct, frozen=True):

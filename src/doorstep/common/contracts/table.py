@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Struct, field
 
 from doorstep.common.contracts.identity import Identity
+from doorstep.common.contracts.paths import PASSWORDS
 from doorstep.common.model.difference import edits
 
 
@@ -26,6 +27,8 @@ class ResponderSettings(Struct, frozen=True):
     long_polls: int
     udp_flows: int
     access_log_lines: int = 0
+    # This is the folder of posted passwords.
+    passwords: str = PASSWORDS
 
 
 class GuestEntry(Identity, frozen=True, kw_only=True):
@@ -67,11 +70,12 @@ class ChannelEntry(Struct, frozen=True):
     protocol: str
     port: int
     description: str
-    # Only a UDP channel has the rest, since HAProxy carries the others.
+    # Only a UDP channel has the next four, since HAProxy carries the others.
     servers: tuple[tuple[str, int], ...] = ()
     proxy_protocol: bool = False
     idle_timeout: int = 0
     health_check_port: int | None = None
+    needs_lease: bool = True
 
 
 class Table(Struct, frozen=True):
@@ -90,6 +94,8 @@ class Update(Struct, frozen=True, omit_defaults=True):
     trunks: dict[str, TrunksDocument | None] = field(default_factory=dict)
     channels: dict[str, ChannelEntry | None] = field(default_factory=dict)
     grants: dict[str, str | None] = field(default_factory=dict)
+    # A renewal has only this, the lease's end. It gets no answer, and is not saved.
+    lease: float | None = None
 
     @classmethod
     def between(cls, before: Table | None, after: Table) -> Self:
@@ -124,6 +130,8 @@ class UdpCounters(Struct, frozen=True):
     refused: int
     evicted: int
     backends: tuple[UdpBackend, ...]
+    # This says why the channel does not listen, if it does not.
+    failure: str = ""
 
 
 class Counters(Struct, frozen=True):

@@ -12,7 +12,7 @@ class Code(StrEnum):
     STARTING = auto()
     OVSDB_AWAY = auto()
     SOUTHBOUND_AWAY = auto()
-    TRIPWIRES_DOWN = auto()
+    GUESTS_WAITING = auto()
     STOCK_AGENT = auto()
     WRONG_SECRET = auto()
     NOVA_DOWN = auto()

@@ -11,6 +11,7 @@ from msgspec.structs import asdict, replace
 from doorstep.common.config.settings import Nova, Settings
 from doorstep.common.contracts import paths
 from doorstep.common.contracts.devices import BRIDGE, GATEWAY_PORT
+from doorstep.common.contracts.lease import WAIT_SECONDS
 from doorstep.common.contracts.proxy import CHECK_SECONDS
 from doorstep.common.contracts.records import STEERING_COOKIE
 from doorstep.common.contracts.report import Backend, NetworkStatus, PlannedPort, Report, Status
@@ -18,7 +19,6 @@ from doorstep.common.contracts.table import Counters
 from doorstep.common.contracts.troubles import Code, Trouble
 from doorstep.common.errors import HostError
 from doorstep.common.health import agent_report, backends, probe, southbound_tls, way_in
-from doorstep.common.ovsdb import local
 from doorstep.common.system import netns
 from doorstep.common.system.haproxy_master import Master
 from doorstep.common.system.openflow import BridgeFlows
@@ -69,7 +69,7 @@ class Examination:
         self.counters: Counters | None = None
         live = ask_agent()
         report = live or agent_report.saved(self._directory)
-        self._troubles = [self._explained(each) for each in report.troubles if _matters(each, report, settings)]
+        self._troubles = [self._explained(each) for each in _that_matter(report, settings)]
         self._ports = {port.port_id: port for port in report.ports}
         self._channels = list(report.channels)
         self._nova: tuple[Backend, ...] = ()
@@ -79,10 +79,10 @@ class Examination:
                 self._check_ports(ask_agent if live else None)
             self._check_way_in(lambda: (ask_agent() or report).planned)
             self._check_nova(check_nova, report.planned)
-            self._check_channels(_channels_in_use(report))
+            self._check_channels({each.listener for each in report.used_channels})
+        self._check_lease(live)
         if live is None:
             self._troubles.insert(0, self._agent_down())
-            self._check_tripwires()
         elif not live.has_plan and not live.troubles:
             self._add(Code.STARTING, "the agent is still reading its databases")
         checked = replace(
@@ -117,17 +117,15 @@ class Examination:
             message = f"the agent is not running, and has no state in {self._directory.path}; is --config-file right?"
             return Trouble(Code.AGENT_DOWN, message)
         what = "does not answer" if self._directory.is_running("agent") else "is not running"
-        served = len(self._ready())
-        effect = f"; the ports that it set up ({served}) are still served, but no change is followed" if served else ""
-        return Trouble(Code.AGENT_DOWN, f"the agent {what}{effect}")
+        return Trouble(Code.AGENT_DOWN, f"the agent {what}")
 
-    def _check_tripwires(self) -> None:
-        """A running agent reports on them itself."""
+    def _check_lease(self, live: Report | None) -> None:
+        # An HAProxy that does not answer is a trouble of its own.
         with contextlib.suppress(HostError):
-            if any(port.interface for port in self._ready()) and not local.tripwires_stand(self._settings.ovsdb):
-                self._add(
-                    Code.TRIPWIRES_DOWN, "no tripwire stands, so a new VM could get an old one's data; start the agent"
-                )
+            if not probe.has_lease(self.master, is_expected=bool(live and live.has_plan)):
+                remedy = "it has yet to catch up with the local database" if live else "start it"
+                message = f"the agent holds no lease, so guests' requests wait, for up to {WAIT_SECONDS} s; {remedy}"
+                self._fail_all(Code.GUESTS_WAITING, message)
 
     def _check_daemons(self, namespace: str) -> None:
         try:
@@ -219,8 +217,10 @@ class Examination:
     def _check_channels(self, in_use: set[str]) -> None:
         for number, channel in enumerate(self._channels):
             # Nothing checks the backends of a channel that no local guest may use.
-            if channel.name not in in_use:
+            if channel.listener not in in_use:
                 continue
+            if self.counters and (relay := self.counters.udp.get(channel.listener)) and relay.failure:
+                self._troubles.append(Trouble(Code.CHANNEL_DOWN, relay.failure, channel.name))
             servers = backends.of_channel(channel, self.statistics, self.counters)
             self._channels[number] = replace(channel, backends=servers)
             if backends.are_all_down(servers):
@@ -229,16 +229,12 @@ class Examination:
                 self._troubles.append(Trouble(Code.CHANNEL_DOWN, message, channel.name))
 
 
-def _channels_in_use(report: Report) -> set[str]:
-    return {name for port in report.planned for name in port.channels}
-
-
-def _matters(trouble: Trouble, report: Report, settings: Settings) -> bool:
+def _that_matter(report: Report, settings: Settings) -> list[Trouble]:
     """Every host has each API channel, but its backends matter only where a guest may use it."""
-    if trouble.code != Code.NAME_UNRESOLVED or any(each.host == trouble.subject for each in settings.nova.endpoints):
-        return True
-    users = {each.name for each in report.channels if trouble.subject in each.names}
-    return not users or not users.isdisjoint(_channels_in_use(report))
+    needed = {name for each in report.used_channels for name in each.names}
+    needed.update(each.host for each in settings.nova.endpoints)
+    unneeded = {name for each in report.channels for name in each.names} - needed
+    return [each for each in report.troubles if each.code != Code.NAME_UNRESOLVED or each.subject not in unneeded]
 
 
 def _networks(ports: list[PlannedPort]) -> tuple[NetworkStatus, ...]:

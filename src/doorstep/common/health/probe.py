@@ -14,9 +14,10 @@ from doorstep.common.contracts.troubles import Trouble
 from doorstep.common.errors import HostError
 from doorstep.common.health import nova
 from doorstep.common.system import responder_control
+from doorstep.common.system.haproxy_master import Master
 from doorstep.common.system.state import StateDirectory
 
-_SECONDS = 5.0
+_SECONDS, _RENEWAL_SECONDS = 5.0, 2.0
 # cloud-init waits this long, so a slower Nova is of no use to guests.
 NOVA_SECONDS = 10.0
 
@@ -44,6 +45,14 @@ def status_of(client: http.client.HTTPConnection, headers: Mapping[str, str]) ->
     """HEAD has Nova build the document that every guest needs, and send none of it."""
     client.request("HEAD", "/openstack/latest/meta_data.json", headers={"User-Agent": "doorstep-probe", **headers})
     return client.getresponse().status
+
+
+def has_lease(master: Master, is_expected: bool) -> bool:
+    """A running agent gets a moment to renew, since a worker that has just started has no lease yet."""
+    deadline = time.monotonic() + (_RENEWAL_SECONDS if is_expected else 0)
+    while not (is_held := master.has_lease()) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return is_held
 
 
 def responder_counters(directory: StateDirectory) -> Counters:

@@ -80,6 +80,15 @@ class Channel:
     tls_server_name: str | None = None
     health_check_path: str | None = None
     health_check_port: int | None = None
+    # Any project may open this channel of the API.
+    shared: bool = False
+
+    @property
+    def needs_lease(self) -> bool:
+        """A VM that is taken for another gains nothing where all may enter, and the backend is told nothing of it."""
+        has_placeholder = any(part.kind == "placeholder" for _, parts in self.headers for part in parts)
+        names_caller = self.proxy_protocol or bool(self.signing_key) or has_placeholder
+        return names_caller or not (self.shared or EVERYONE in self.networks)
 
     @property
     def transport(self) -> str:

@@ -6,9 +6,16 @@ from msgspec import Struct
 
 # Every interface that Doorstep made has this key in external_ids. The value is a format version.
 OWNER_KEY = "doorstep:owner"
-# Nova and libvirt name an interface's VM, and its guest's MAC, by these keys.
-VM_KEYS = ("vm-uuid", "vm-id")
-MAC_KEY = "attached-mac"
+
+
+def vm_id_in(external_ids: Mapping[str, str]) -> str | None:
+    """Nova names an interface's VM by the first of these keys, and libvirt by the second."""
+    return external_ids.get("vm-uuid") or external_ids.get("vm-id") or None
+
+
+def plug(row: int, ofport: int | None, iface_id: str | None, vm_id: str | None) -> str:
+    """For as long as none of these changes, an interface leads to the same VM."""
+    return f"{row:x} {ofport} {iface_id} {vm_id}"
 
 
 class Interface(Struct, frozen=True):
@@ -21,8 +28,6 @@ class Interface(Struct, frozen=True):
     iface_id: str | None = None
     attached_mac: str | None = None
     vm_id: str | None = None
-    # This is the one of VM_KEYS that gave `vm_id`.
-    vm_key: str = VM_KEYS[0]
     # These are the records under FACTS_KEY and READY_KEY on the interface's port.
     facts: str | None = None
     acknowledgement: str | None = None
@@ -34,6 +39,10 @@ class Interface(Struct, frozen=True):
     @property
     def is_open(self) -> bool:
         return self.ofport is not None and self.ofport > 0
+
+    @property
+    def plug(self) -> str:
+        return plug(self.uuid, self.ofport, self.iface_id, self.vm_id)
 
 
 class Bridge(Struct, frozen=True):
@@ -48,6 +57,8 @@ class Switch(Struct, frozen=True):
     # These are other people's interfaces, and Doorstep's own, by name.
     interfaces: Mapping[str, Interface]
     own_interfaces: Mapping[str, Interface]
+    # `ovs-ctl` is putting back the flows that it saved before a restart.
+    is_restoring: bool = False
 
     @property
     def integration_bridge(self) -> str:

@@ -19,7 +19,7 @@ def additions(switch: Switch, ports: Mapping[str, SwitchPort], datapath_type: st
     for number, (name, wanted) in enumerate(ports.items()):
         present = switch.own_interfaces.get(name)
         if present is None:
-            operations += port_addition(name, wanted, f"p{number}")
+            operations += _port_addition(name, wanted, f"p{number}")
         elif present.iface_id != wanted.iface_id:
             operations.append(edit_map("Interface", _named(name), "external_ids", {"iface-id": wanted.iface_id}))
     # If a dead row with the same iface-id were deleted later, ovn-controller would drop the live one's flows.
@@ -70,6 +70,21 @@ def acknowledgements(interfaces: Iterable[Interface]) -> list[Operation]:
     ]
 
 
+def port_record(database: Database, interface: Interface, key: str) -> str | None:
+    """The agent's own records are left out of the Switch, so that writing one starts no reconcile."""
+    row = database.rows["Port"].get(interface.port_uuid)
+    return row["external_ids"].get(key) if row else None
+
+
+def record_edits(database: Database, switch: Switch, key: str, wanted: Mapping[str, str]) -> list[Operation]:
+    """Give these interfaces' ports these records, and take the key from all others."""
+    return [
+        edit_map("Port", is_row(each.port_uuid), "external_ids", {key: wanted.get(name)})
+        for name, each in switch.interfaces.items()
+        if port_record(database, each, key) != wanted.get(name)
+    ]
+
+
 def _named(name: str) -> list[Any]:
     return [["name", "==", name]]
 
@@ -99,12 +114,10 @@ def _bridge(switch: Switch, datapath_type: str) -> list[Operation]:
     return []
 
 
-def port_addition(name: str, wanted: SwitchPort, label: str) -> list[Operation]:
+def _port_addition(name: str, wanted: SwitchPort, label: str) -> list[Operation]:
     ids = {OWNER_KEY: "1", **({"iface-id": wanted.iface_id} if wanted.iface_id else {})}
     interface: dict[str, Any] = {"name": name, "external_ids": as_map(ids)}
     port: dict[str, Any] = {"name": name, "interfaces": ["named-uuid", f"{label}_interface"]}
-    if wanted.ofport:
-        interface["ofport_request"] = wanted.ofport
     if wanted.patch_peer:
         interface |= {"type": "patch", "options": as_map({"peer": wanted.patch_peer})}
         port["tag"] = _DEAD_VLAN

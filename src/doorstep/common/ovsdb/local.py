@@ -1,16 +1,14 @@
 """Read the local Open vSwitch database as a Switch."""
 
-import contextlib
 from collections.abc import Mapping
 
-from doorstep.common.contracts.paths import TRIPWIRES_LOCK
 from doorstep.common.contracts.records import FACTS_KEY, READY_KEY, acknowledgement
 from doorstep.common.model.cache import PortCache
-from doorstep.common.model.switch import MAC_KEY, OWNER_KEY, VM_KEYS, Bridge, Interface, Switch
+from doorstep.common.model.switch import OWNER_KEY, Bridge, Interface, Switch, vm_id_in
 from doorstep.common.ovsdb.database import Database, Row
 
 _COLUMNS = {
-    "Open_vSwitch": ["external_ids"],
+    "Open_vSwitch": ["external_ids", "other_config"],
     "Bridge": ["name", "ports", "datapath_type", "fail_mode"],
     "Port": ["interfaces", "external_ids"],
     "Interface": ["name", "ofport", "external_ids", "mtu", "link_state"],
@@ -37,11 +35,6 @@ class LocalDatabase:
         return self._switch
 
 
-def tripwires_stand(remote: str) -> bool:
-    with contextlib.closing(Database("Open_vSwitch", [remote], {"Open_vSwitch": ["next_cfg"]})) as database:
-        return not database.acquire(TRIPWIRES_LOCK)
-
-
 def read_switch(rows: Mapping[str, Mapping[int, Row]], cache: PortCache) -> Switch:
     bridges: dict[str, Bridge] = {}
     theirs: dict[str, Interface] = {}
@@ -56,12 +49,13 @@ def read_switch(rows: Mapping[str, Mapping[int, Row]], cache: PortCache) -> Swit
                 side = ours if OWNER_KEY in row["external_ids"] else theirs
                 side[row["name"]] = cache.get(row["name"], _interface, name, port_key, port["external_ids"], key, row)
     cache.end_pass()
-    return Switch(next(iter(rows["Open_vSwitch"].values()))["external_ids"], bridges, theirs, ours)
+    [root] = rows["Open_vSwitch"].values()
+    is_restoring = root["other_config"].get("flow-restore-wait") == "true"
+    return Switch(root["external_ids"], bridges, theirs, ours, is_restoring)
 
 
 def _interface(bridge: str, port_key: int, port_ids: Mapping[str, str], key: int, row: Row) -> Interface:
     ids = row["external_ids"]
-    vm_key = VM_KEYS[0] if ids.get(VM_KEYS[0]) else VM_KEYS[1]
     facts, acknowledged = port_ids.get(FACTS_KEY), port_ids.get(READY_KEY)
     return Interface(
         name=row["name"],
@@ -70,9 +64,8 @@ def _interface(bridge: str, port_key: int, port_ids: Mapping[str, str], key: int
         uuid=key,
         port_uuid=port_key,
         iface_id=ids.get("iface-id"),
-        attached_mac=ids.get(MAC_KEY),
-        vm_id=ids.get(vm_key) or None,
-        vm_key=vm_key,
+        attached_mac=ids.get("attached-mac"),
+        vm_id=vm_id_in(ids),
         facts=facts,
         acknowledgement=acknowledged,
         is_acknowledged=facts is not None and acknowledged == acknowledgement(facts),

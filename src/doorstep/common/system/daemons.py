@@ -27,8 +27,6 @@ _MARK = "DOORSTEP_SERVICE"
 _MOST_RESTART_SECONDS = 5.0
 # New requests wait while a program finishes its old ones.
 _FINISH_SECONDS = 2.0
-# This marks the process that keeps the tripwires standing while no agent runs.
-TRIPWIRE_KEEPER = "tripwires"
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,9 +111,22 @@ class Mark:
                     select.select([handle], [], [], 1)
 
     def _is_on(self, pid: int) -> bool:
-        with contextlib.suppress(OSError):
-            return os.fsencode(f"{_MARK}={self._value}") in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
-        return False
+        return _mark_on(pid) == self._value
+
+
+def end_marked(directory: StateDirectory, sparing: Iterable[Program] = ()) -> None:
+    """End every process that any release of Doorstep started for this folder."""
+    marks = {_mark_on(int(name)).partition(" ") for name in os.listdir("/proc") if name.isdigit()}
+    names = {name for name, _, folder in marks if folder == str(directory.usual)}
+    for name in names.difference(each.name for each in sparing):
+        Mark(name, directory).end_processes()
+
+
+def _mark_on(pid: int) -> str:
+    with contextlib.suppress(OSError):
+        if found := re.search(rf"(?:^|\0){_MARK}=([^\0]*)", os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes())):
+            return found[1]
+    return ""
 
 
 class Daemon:

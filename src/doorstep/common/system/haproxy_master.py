@@ -7,7 +7,7 @@ import socket
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from doorstep.common.contracts import paths
+from doorstep.common.contracts import lease, paths
 from doorstep.common.errors import HostError
 from doorstep.common.system.state import StateDirectory
 
@@ -74,6 +74,15 @@ class Master:
     def counter(self, name: str) -> int:
         found = re.search(r"value=<(\d+)>", self.ask(f"@1 get var proc.{name}"))
         return int(found[1]) if found else 0
+
+    def has_lease(self) -> bool:
+        beat, listing = lease.beat(), self.ask(f"@1 show table {lease.TABLE}")
+        if not listing.startswith("# table"):
+            raise HostError("HAProxy has no worker that knows of the lease")
+        return any(beat - 1 <= int(key) <= lease.beat() for key in re.findall(r" key=(\d+)", listing))
+
+    def keys(self, worker: int, name: str) -> list[str]:
+        return re.findall(r"^0x[0-9a-f]+ (\S+) ", self.ask(f"show map {name}", worker), re.MULTILINE)
 
     def edit_map(self, worker: int, name: str, old: Mapping[str, str], new: Mapping[str, str]) -> None:
         """`old` and `new` hold only the entries that differ."""

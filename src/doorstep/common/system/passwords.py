@@ -24,8 +24,11 @@ class Passwords:
     def writable_by(cls, folder: Path, gid: int) -> Self:
         folder.mkdir(mode=0o700, exist_ok=True)
         passwords = cls(folder)
-        os.fchown(passwords._folder, 0, gid)
-        os.fchmod(passwords._folder, 0o770)
+        found = os.fstat(passwords._folder)
+        # On a disk that has turned read-only, those that are there can still be read.
+        if (found.st_uid, found.st_gid, found.st_mode & 0o777) != (0, gid, 0o770):
+            os.fchown(passwords._folder, 0, gid)
+            os.fchmod(passwords._folder, 0o770)
         return passwords
 
     def read(self, instance_id: str) -> bytes:

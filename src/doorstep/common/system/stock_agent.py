@@ -33,6 +33,11 @@ class StockAgent:
     def __str__(self) -> str:
         return f"{self.program} (process {self.pid})"
 
+    def is_running(self) -> bool:
+        with contextlib.suppress(OSError):
+            return self.program.encode() in Path(f"/proc/{self.pid}/cmdline").read_bytes()
+        return False
+
 
 def find() -> StockAgent | None:
     """Return one that serves metadata in this network namespace. A container sees only its own processes."""

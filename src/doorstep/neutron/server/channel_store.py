@@ -31,9 +31,10 @@ def describe(row: ChannelRow) -> dict[str, Any]:
 def published(context: Any) -> str:
     """Return all definitions, as the record that hosts read."""
     rows = context.session.query(
-        ChannelRow.id, ChannelRow.name, ChannelRow.protocol, ChannelRow.port, ChannelRow.settings
+        ChannelRow.id, ChannelRow.name, ChannelRow.protocol, ChannelRow.port, ChannelRow.settings, ChannelRow.shared
     )
-    return records.encode_channels({row.id: _definition(row) for row in rows})
+    offer = {"projects": [EVERYONE]}
+    return records.encode_channels({row.id: _definition(row) | (offer if row.shared else {}) for row in rows})
 
 
 def find(context: Any, channel_id: str, lock: bool = False) -> ChannelRow:

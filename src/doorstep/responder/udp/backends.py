@@ -15,6 +15,8 @@ from dataclasses import dataclass, field
 REST_SECONDS = 10.0
 SILENCE_SECONDS = 2.0
 _CHECK_SECONDS = 2.0
+# Each check takes a descriptor, and a thousand channels must not take those that guests need.
+_CHECKS_AT_ONCE = asyncio.Semaphore(128)
 
 
 @dataclass(eq=False, slots=True)
@@ -94,7 +96,8 @@ class Pool:
 
 async def _check(backend: Backend, port: int) -> None:
     try:
-        _, writer = await asyncio.wait_for(asyncio.open_connection(backend.address[0], port), _CHECK_SECONDS)
+        async with _CHECKS_AT_ONCE:
+            _, writer = await asyncio.wait_for(asyncio.open_connection(backend.address[0], port), _CHECK_SECONDS)
     except OSError:
         backend.passes_check = False
     else:

@@ -11,12 +11,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from doorstep.common.contracts import lease
 from doorstep.common.contracts.grants import is_granted
 from doorstep.common.contracts.table import ChannelEntry, UdpBackend, UdpCounters
 from doorstep.common.model.addresses import LINK_LOCAL, slot_of
 from doorstep.responder.answers import complain
 from doorstep.responder.table import LiveTable
 from doorstep.responder.udp.backends import Backend, Pool
+from doorstep.responder.udp.backlog import Backlog
 from doorstep.responder.udp.proxy_header import proxy_header
 
 # This many datagrams are read from one socket before the others, and HTTP, get their turn.
@@ -39,6 +41,8 @@ class _Flow:
     backend: Backend
     back: socket.socket
     used_at: float
+    # The guest last sent a datagram at this time, by the lease's clock.
+    heard_at: float = 0.0
     # This is sent again to another backend if this one refuses it.
     unanswered: bytes | None = None
 
@@ -50,6 +54,7 @@ class _Channel:
         self.flows: dict[Any, _Flow] = {}
         self.pool = Pool()
         self.counts: Counter[str] = Counter()
+        self.failure = ""
 
 
 class Relay:
@@ -60,9 +65,17 @@ class Relay:
         self._by_share: dict[str, set[_Flow]] = defaultdict(set)
         # The other half of the descriptors is for HTTP.
         self._room = min(_MOST_FLOWS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
+        # Listening may take half of that, so that flows have the rest.
+        self._fronts_left = self._room // 2
+        self._lease_end, self._backlog = 0.0, Backlog()
         self._sweeper: asyncio.TimerHandle | None = None
         known.observers.append(self._follow_table)
         self._follow_table()
+
+    def renew_lease(self, end: float) -> None:
+        self._lease_end = max(self._lease_end, end)
+        if lease.now() < self._lease_end:
+            self._backlog.deliver()
 
     def counters(self) -> dict[str, UdpCounters]:
         return {
@@ -70,6 +83,7 @@ class Relay:
                 flows=len(channel.flows),
                 **{name: channel.counts[name] for name in ("to_backends", "to_guests", "refused", "evicted")},
                 backends=tuple(UdpBackend(each.address, each.is_up) for each in channel.pool.backends),
+                failure=channel.failure,
             )
             for listener, channel in self._channels.items()
         }
@@ -99,6 +113,8 @@ class Relay:
     def _listen(self, channel: _Channel) -> None:
         families = [socket.AF_INET, socket.AF_INET6][: 2 if self._table.settings.ipv6 else 1]
         for family in families[len(channel.fronts) :]:
+            if self._fronts_left <= 0:
+                raise OSError(errno.EMFILE, "the responder may open too few files; raise its LimitNOFILE")
             front = self._gateway_socket(family)
             try:
                 front.setblocking(False)
@@ -110,27 +126,47 @@ class Relay:
                 front.close()
                 raise
             channel.fronts.append(front)
+            self._fronts_left, self._room = self._fronts_left - 1, self._room - 1
             self._loop.add_reader(front.fileno(), self._from_guests, channel, front)
 
     def _from_guests(self, channel: _Channel, front: socket.socket) -> None:
-        now, sent = time.monotonic(), 0
+        now = lease.now()
+        must_wait = channel.entry.needs_lease and now >= self._lease_end
         for _ in range(_BATCH):
             try:
                 data, peer = front.recvfrom(_LARGEST)
             except OSError:
                 break
-            flow = channel.flows.get(peer) or self._open(channel, front, peer)
-            if flow is None:
-                channel.counts["refused"] += 1
-                continue
-            flow.used_at, flow.unanswered = now, data
-            flow.backend.unanswered_since.setdefault(flow.share, now)
-            try:
-                flow.back.send(flow.header + data)
-                sent += 1
-            except OSError as error:
-                self._fail_over(flow, error)
-        channel.counts["to_backends"] += sent
+            flow = channel.flows.get(peer)
+            # Anyone with the address can send from the same port, so only a flow that has not paused is still open.
+            if must_wait and not (flow and now - flow.heard_at < lease.LEASE_SECONDS):
+                self._hold(channel, front, peer, data)
+            else:
+                self._send(channel, front, peer, data, now)
+
+    def _hold(self, channel: _Channel, front: socket.socket, peer: Any, data: bytes) -> None:
+        slot = slot_of(peer[0]) or 0
+        key = self._owner(channel, slot)
+
+        def deliver() -> None:
+            if front in channel.fronts and self._owner(channel, slot) == key:
+                self._send(channel, front, peer, data, lease.now())
+
+        if key is None or not self._backlog.add(self._table.share_of(key), len(data), deliver):
+            channel.counts["refused"] += 1
+
+    def _send(self, channel: _Channel, front: socket.socket, peer: Any, data: bytes, heard_at: float) -> None:
+        flow = channel.flows.get(peer) or self._open(channel, front, peer)
+        if flow is None:
+            channel.counts["refused"] += 1
+            return
+        flow.used_at, flow.heard_at, flow.unanswered = time.monotonic(), heard_at, data
+        flow.backend.unanswered_since.setdefault(flow.share, flow.used_at)
+        try:
+            flow.back.send(flow.header + data)
+            channel.counts["to_backends"] += 1
+        except OSError as error:
+            self._fail_over(flow, error)
 
     def _from_backend(self, flow: _Flow) -> None:
         channel, received = flow.channel, 0
@@ -213,8 +249,10 @@ class Relay:
         for channel in self._channels.values():
             try:
                 self._listen(channel)
+                channel.failure = ""
             except OSError as error:
-                complain(f"channel {channel.entry.name!r} cannot listen: {error.strerror}")
+                channel.failure = f"channel {channel.entry.name!r} cannot listen: {error.strerror}"
+                complain(channel.failure)
             channel.pool.note_silence(now)
             pairs = {(flow.backend, flow.share) for flow in channel.flows.values()}
             leaving = {pair for pair in pairs if channel.pool.should_leave(*pair)}
@@ -241,9 +279,10 @@ class Relay:
     def _close_channel(self, channel: _Channel) -> None:
         for flow in list(channel.flows.values()):
             self._close(flow)
-        for front in channel.fronts:
-            self._loop.remove_reader(front.fileno())
+        while channel.fronts:
+            self._loop.remove_reader((front := channel.fronts.pop()).fileno())
             front.close()
+            self._fronts_left, self._room = self._fronts_left + 1, self._room + 1
         channel.pool.close()
 
 

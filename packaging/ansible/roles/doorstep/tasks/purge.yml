@@ -28,7 +28,7 @@
   ansible.builtin.file:
     path: "{{ item }}"
     state: absent
-  loop: "{{ ['/etc/doorstep', '/var/lib/doorstep', doorstep_staging] + doorstep_own_files[doorstep_method] }}"
+  loop: "{{ ['/etc/doorstep', '/var/lib/doorstep', '/run/doorstep', doorstep_staging] + doorstep_own_files[doorstep_method] }}"
 
 - name: Have systemd forget the units
   ansible.builtin.systemd_service:

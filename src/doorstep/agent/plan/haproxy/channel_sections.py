@@ -3,13 +3,14 @@
 import base64
 from collections.abc import Iterator
 
-from doorstep.agent.plan.haproxy import limits, syntax, tls
+from doorstep.agent.plan.haproxy import lease, limits, syntax, tls
 from doorstep.agent.plan.haproxy.syntax import Environment, field, section
 from doorstep.agent.snapshot import Listener
 from doorstep.common.config.settings import Settings
 from doorstep.common.contracts import paths
 from doorstep.common.contracts.grants import grant_to_all
 from doorstep.common.contracts.identity import Field
+from doorstep.common.contracts.lease import exemption
 from doorstep.common.model.channels import Part
 
 _PLACEHOLDERS = {
@@ -69,6 +70,10 @@ def _admission(listener: Listener, settings: Settings, host_limit: int) -> Itera
     yield f"acl open str({listener.name}),concat(/,sess.network),concat(/,sess.project),{granted}"
     yield "tcp-request session reject unless { var(sess.guest) -m found } open"
     yield from limits.on_channel_connection(settings.limits, host_limit)
+    yield f"tcp-request session set-var(sess.unleased) str({exemption(listener.name)}),map({paths.GRANTS_MAP})"
+    yield lease.WAIT
+    # The guest may have gone while it waited, and then its bytes may be a successor's.
+    yield f"tcp-request content reject unless {{ {syntax.LOOK_UP_GUEST} -m found }} open"
     if listener.channel.proxy_protocol:
         yield "tcp-request content set-src var(sess.address)"
         yield f"unique-id-format %[{field(Field.PROXY_IDENTITY, 'sess')}]"
@@ -76,6 +81,7 @@ def _admission(listener: Listener, settings: Settings, host_limit: int) -> Itera
 
 def _http_rules(listener: Listener) -> Iterator[str]:
     channel, secrets = listener.channel, listener.credentials.secrets
+    yield f"http-request return status 503 hdr Retry-After 1 if {lease.HAS_GIVEN_UP}"
     yield "http-request deny unless open"
     # Any other upgrade would open a tunnel for requests whose headers we do not set.
     yield "http-request del-header upgrade unless { req.fhdr(upgrade) -m str -i websocket }"

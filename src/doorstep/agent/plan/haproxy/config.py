@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from doorstep.agent.plan.haproxy import checks, guards, limits, script
+from doorstep.agent.plan.haproxy import checks, guards, lease, limits, script
 from doorstep.agent.plan.haproxy.channel_sections import (
     added_header_bytes,
     channel_section,
@@ -26,7 +26,7 @@ _SPARE_BYTES = 2048
 _MOST_ADDED_BYTES = 16384
 # These files tell a new worker of the old ones, and are blank between reloads. The 1 is a format's version.
 NO_HANDOVER = {paths.SERVER_STATES: b"1\n", paths.HELD_MAP: b""}
-_SCRIPT = script.SCRIPT + checks.SCRIPT
+_SCRIPT = script.SCRIPT + checks.SCRIPT + lease.SCRIPT
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,6 +110,7 @@ def proxy_config(services: Services, environment: Environment) -> ProxyConfig:
         ),
         *metadata_sections(services, environment),
         *limits.tables(settings.limits),
+        lease.SECTION,
         # This loads the maps even with no channel, so that every worker takes the same edits.
         section(
             "backend grants", [f"acl unused str(-),map({name}) -m found" for name in (paths.GRANTS_MAP, paths.HELD_MAP)]

@@ -1,6 +1,6 @@
 """Write the rules of port 80: limits, identity, and the choice between Nova and the responder."""
 
-from doorstep.agent.plan.haproxy import guards, issuer, limits, nova, syntax
+from doorstep.agent.plan.haproxy import guards, issuer, lease, limits, nova, syntax
 from doorstep.agent.plan.haproxy.syntax import LOOK_UP_GUEST, PATIENT, TEXT, Environment, field, section
 from doorstep.agent.snapshot import Services
 from doorstep.common.config.settings import Settings
@@ -50,6 +50,8 @@ def _frontend(settings: Settings, environment: Environment) -> str:
         *limits.on_metadata_connection(settings.limits),
         *syntax.find_guest(),
         *limits.on_metadata_request(settings.limits),
+        lease.WAIT,
+        f"http-request return status 503 {_UNAVAILABLE} if {lease.HAS_GIVEN_UP}",
         "acl has_body req.hdr(content-length) -m found",
         "acl has_body req.hdr(transfer-encoding) -m found",
         "acl own_path path_beg /doorstep/",

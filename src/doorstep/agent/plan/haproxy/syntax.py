@@ -23,6 +23,7 @@ class Environment:
     uid: int
     gid: int
     max_descriptors: int
+    passwords: str = paths.PASSWORDS
 
 
 def section(header: str, lines: Iterable[str]) -> str:

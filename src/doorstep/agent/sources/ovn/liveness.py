@@ -75,7 +75,7 @@ class Liveness:
 
     def _remember(self, present: dict[str, str]) -> None:
         """Save the keys as they are, so that `doorstep cleanup` can put them back."""
-        if not (self._directory.path / paths.EARLIER_LIVENESS).exists():
+        if not self._directory.locate(paths.EARLIER_LIVENESS).exists():
             with contextlib.suppress(HostError):
                 earlier = json.dumps({name: present.get(name) for name in KEYS})
                 self._directory.write(paths.EARLIER_LIVENESS, earlier.encode(), durable=True)

@@ -1,5 +1,6 @@
 """Take snapshots from the Southbound database and the local interfaces."""
 
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -20,6 +21,9 @@ from doorstep.common.ovsdb import southbound
 from doorstep.common.ovsdb.southbound import BINDINGS
 from doorstep.common.system.state import StateDirectory
 
+# A change of leader, or a restart of the server, takes less than this.
+_STALE_SECONDS = 5.0
+
 
 class OvnSource:
     driver = "ovn"
@@ -38,6 +42,7 @@ class OvnSource:
         self._interfaces: Mapping[str, Interface] = {}
         self._served: set[str] = set()
         self._snapshot: Snapshot | None = None
+        self._connected_at = time.monotonic()
 
     def snapshot(self, switch: Switch) -> Snapshot | None:
         self._database.run()
@@ -51,6 +56,11 @@ class OvnSource:
             # A datapath with no localport adds no clause, and so brings no answer from the server.
             changed = self._condition.take_confirmation()
         self._search.run()
+        if self._database.connected:
+            self._connected_at = time.monotonic()
+        is_stale = time.monotonic() - self._connected_at > _STALE_SECONDS
+        if self._snapshot and self._snapshot.is_stale != is_stale:
+            self._snapshot = replace(self._snapshot, is_stale=is_stale)
         return self._snapshot
 
     def wait(self, poller: Any) -> None:
