@@ -19,7 +19,7 @@ from lab.traffic import META_DATA
 
 _OFPORT = 4000
 # `./run cloud --only handover` has never seen Nova and Neutron pass an address on faster than this.
-HANDOVER_SECONDS = 1.0
+HANDOVER_SECONDS = 0.42
 
 
 @dataclass
@@ -80,7 +80,7 @@ def agent_that_only_renews(site):
     stopping = threading.Event()
 
     def renew():
-        while not stopping.wait(0.1):
+        while not stopping.wait(lease.BEAT_SECONDS / 4):
             with contextlib.suppress(HostError):
                 site.haproxy.ask(f"@1 set table {lease.TABLE} key {lease.beat()} data.gpc0 1")
             with contextlib.suppress(OSError), site.state.connect(paths.RESPONDER_SOCKET, 1) as connection:

@@ -192,8 +192,10 @@ def test_a_local_database_that_is_only_out_of_reach_ends_it(lab):
     assert "guests_waiting" in site.doorstep.command("status").stdout
 
 
-def test_a_long_reconcile_keeps_the_lease_but_only_until_a_guest_leaves(lab):
-    site = Deployment(lab, "ovs", start=False)
+@pytest.mark.parametrize(("driver", "leave"), [("ovs", "unplug"), ("ovn", "delete")])
+def test_a_long_reconcile_keeps_the_lease_but_only_until_a_guest_leaves(lab, driver, leave):
+    """An admin can delete a port that is still plugged, which only the Southbound database then shows."""
+    site = Deployment(lab, driver, start=False)
     gate, slow = lab.directory / "gate", lab.folder("bin") / "ovs-ofctl"
     wait = f"while [ -e {gate} ]; do echo >{gate}; sleep 0.1; done"
     slow.write_text(f'#!/bin/sh\n{wait}\nexec {shutil.which("ovs-ofctl")} "$@"')
@@ -204,7 +206,7 @@ def test_a_long_reconcile_keeps_the_lease_but_only_until_a_guest_leaves(lab):
     arrives = site.cloud.boot(stays.network)
     wait_until(gate.read_text, "the reconcile to be held up")
     stays_leased(site, stays)
-    site.cloud.unplug(leaves)
+    getattr(site.cloud, leave)(leaves)
     wait_lapsed(site)
     wait_until(lambda: gate.unlink(missing_ok=True) or site.is_ready(arrives), "the reconcile to end")
     assert who(stays.guest) == stays.instance_id

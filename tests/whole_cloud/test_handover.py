@@ -1,9 +1,9 @@
 """How soon real Nova and Neutron can pass an address from one VM to another on the same hypervisor.
 
-The clock starts when the old interface leaves the local OVSDB. A subport has no interface, so there it starts with
-the old VM's last frame through br-int. For a subport it stops with the successor's first frame through br-int. For a
-NIC it stops when the switch numbers the new interface, which is a lower bound that leaves out the guest's slowness.
-A time below zero means that the successor was there before the old interface left.
+The clock starts when the old interface leaves the local OVSDB, or when Neutron has deleted its port if that comes
+first. A subport has no interface, so there it starts with the old VM's last frame through br-int. For a subport it
+stops with the successor's first frame through br-int. For a NIC it stops when the switch numbers the new interface,
+which is a lower bound that leaves out the guest's slowness.
 """
 
 import base64
@@ -11,9 +11,11 @@ import itertools
 import json
 import os
 import statistics
+import time
 
 import pytest
 
+from doorstep.common.contracts.lease import LEASE_SECONDS
 from doorstep.common.model.addresses import METADATA_V4
 from lab.system import wait_until
 from lab.traffic import META_DATA
@@ -21,15 +23,14 @@ from lab.whole_cloud.tenant import METADATA, Server, Tenant
 from lab.whole_cloud.watches import InterfaceWatch, PingWatch, PortWatch
 from tests.whole_cloud import checks
 
-LEASE_SECONDS = 1.0
 ROUNDS, BOOTS = 3, 2
 PING_SECONDS = 0.01
 # The size of a ping says which VM sent it.
 OLD, NEW = 56, 64
 PATIENCE = 120
 DELETERS = {"member": "detach, delete", "admin": "admin deletes"}
-# These ways can be quicker than the lease, so they are only reported. Neither waits for an interface to leave.
-BEYOND_THE_LEASE = ("admin deletes", "subport to subport")
+# A subport keeps its port, project and network as it moves, so by default its successor rightly has the same identity.
+SAME_IDENTITY = "subport to subport"
 
 
 def soon(condition, what):
@@ -104,16 +105,17 @@ class Scene:
         return server.tenant.neutron.call("PUT", path, {"sub_ports": [{"port_id": port["id"], **fields}]})
 
     def recreate(self, port, deleter):
-        """Take a port from the old server, and return blue's port with the same addresses."""
+        """Take a port from the old server. Return blue's port with the same addresses, and when the old one went."""
         if deleter == "admin":
             # Neutron deletes the port at once, and only then tells Nova to unplug it.
             self.cloud.neutron.admin.delete("port", port["id"])
+            gone = time.monotonic()
         else:
             # Neutron's policy lets a member delete a port only once Nova has freed it.
-            self.detach(self.old, port)
+            gone = self.detach(self.old, port)
             self.red.neutron.delete("port", port["id"])
         mac, address = address_of(port)
-        return self.new_port(self.blue, mac_address=mac, fixed_ips=[{"ip_address": address}])
+        return self.new_port(self.blue, mac_address=mac, fixed_ips=[{"ip_address": address}]), gone
 
     def left(self, server, port):
         return soon(lambda: self.interfaces.left.get((port["id"], server.id)), "the old interface to leave")
@@ -221,9 +223,9 @@ def test_a_deleted_port_is_made_again_and_hot_plugged(scene, deleter):
     """Nova attaches no port of another project, so the address needs a new port."""
     for _ in range(ROUNDS):
         port = scene.served_nic()
-        twin = scene.recreate(port, deleter)
+        twin, gone = scene.recreate(port, deleter)
         scene.attach(scene.stranger, twin)
-        seconds = scene.plugged(scene.stranger, twin) - scene.left(scene.old, port)
+        seconds = scene.plugged(scene.stranger, twin) - min(gone, scene.left(scene.old, port))
         scene.note(f"{DELETERS[deleter]}, re-create, hot-plug: other project", seconds)
         scene.assert_nic_reads_own_data(scene.stranger, twin)
         scene.detach(scene.stranger, twin)
@@ -251,8 +253,9 @@ def test_a_deleted_port_is_made_again_as_a_subport(scene, deleter):
     for _ in range(ROUNDS):
         port = scene.served_nic()
         new = scene.vlan(scene.stranger, port, NEW)
-        new.join(scene.recreate(port, deleter))
-        seconds = new.first_heard() - scene.left(scene.old, port)
+        twin, gone = scene.recreate(port, deleter)
+        new.join(twin)
+        seconds = new.first_heard() - min(gone, scene.left(scene.old, port))
         scene.note(f"{DELETERS[deleter]}, re-create, add as subport: other project", seconds)
         new.assert_gets_no_data()
         new.remove()
@@ -297,9 +300,7 @@ def test_a_new_server_boots_on_a_deleted_one_s_port(scene):
         old = heir
 
 
-def test_no_member_passes_on_a_nic_s_address_within_the_lease(scene):
+def test_no_address_passes_to_another_identity_within_the_lease(scene):
     print(scene.table())
-    shortest = {way: min(rounds) for way, rounds in scene.seconds.items()}
-    too_quick = [way for way, seconds in shortest.items() if seconds <= LEASE_SECONDS]
-    print(f"Within the lease of {LEASE_SECONDS} s:", *too_quick or ["none"], sep="\n  ")
-    assert min(seconds for way, seconds in shortest.items() if not way.startswith(BEYOND_THE_LEASE)) > LEASE_SECONDS
+    shortest = min(min(rounds) for way, rounds in scene.seconds.items() if not way.startswith(SAME_IDENTITY))
+    assert shortest > LEASE_SECONDS

@@ -108,7 +108,7 @@ class Agent:
             self._metrics.serve(address)
         watchdog.start(self._directory)
         self._reconciler.proxy.old_workers.start()
-        self._reconciler.lease.start()
+        self._reconciler.lease.start(lambda: self._source.identities() if self._source else frozenset())
         try:
             while not self._stopping:
                 began = lease.now()

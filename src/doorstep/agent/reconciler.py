@@ -35,7 +35,7 @@ from doorstep.agent.plan.plugs import owners_in, plugs_of, slot_records
 from doorstep.agent.plan.policies import alias_entries
 from doorstep.agent.plan.revocation import Connection, forbidden, reassigned_ports
 from doorstep.agent.plan.slots import SlotPool
-from doorstep.agent.snapshot import Port, Services, Skipped, Snapshot
+from doorstep.agent.snapshot import Port, Services, Skipped, Snapshot, identities_of
 from doorstep.common.config.settings import Settings
 from doorstep.common.contracts import paths, records
 from doorstep.common.contracts.devices import BRIDGE, GATEWAY_PORT, OUTER_PATCH
@@ -149,8 +149,10 @@ class Reconciler:
         with self._step(Code.GATEWAY):
             routing.result()
         plugs = plugs_of(plan.ports.values(), switch)
+        identities = identities_of(snapshot.ports[port_id] for port_id in plan.ports)
         if self.lease.plugs is not None:
             self.lease.plugs = {*self.lease.plugs, *plugs.values()}
+        self.lease.identities |= identities
         unready, refused = self._install_flows(plan, switch)
         with self._step(Code.CONNECTIONS):
             self._sweep(plan)
@@ -159,7 +161,7 @@ class Reconciler:
             unsteered = (plan.ports[port_id] for port_id in unready if plan.ports[port_id].steering)
             stuck = plugs_of(unsteered, switch).keys() & self._plugs.keys()
             self._plugs = plugs | {name: self._plugs[name] for name in stuck}
-            self.lease.plugs = {*self._plugs.values(), *plugs.values()}
+            self.lease.plugs, self.lease.identities = {*self._plugs.values(), *plugs.values()}, identities
         with self._step(Code.SWITCH):
             self._acknowledge(plan, switch, unready)
             # Another device could get the number of one that stale flows still name.

@@ -1,6 +1,7 @@
 """The sources give the planner this host's ports at one moment, and what the host has to serve them."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterable, Mapping
+from operator import attrgetter
 
 from msgspec import Struct, field
 
@@ -168,6 +169,12 @@ def checked_instance(device_id: str, vm_id: str | None) -> tuple[str, bool]:
     if vm_id and vm_id.lower() != device_id.lower():
         raise InputError(f"device_id {device_id} is not the VM on its interface, {text.shown(vm_id)}")
     return device_id.lower(), bool(vm_id)
+
+
+def identities_of(ports: Iterable[Port | Skipped]) -> frozenset[Hashable]:
+    """Return what ties each port's addresses to an instance and a project."""
+    of = attrgetter("port_id", "instance_id", "project_id", "network_id", "parent_port_id", "mac", "addresses")
+    return frozenset([of(each) for each in ports if isinstance(each, Port)])
 
 
 def addresses_of(cidrs: tuple[str, ...]) -> tuple[str, ...]:

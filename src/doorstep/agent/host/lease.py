@@ -1,4 +1,4 @@
-"""Renew the lease for as long as every interface that is served stays plugged as it was.
+"""Renew the lease for as long as every guest that is served keeps its plug and its identity.
 
 A thread does this, over its own connection to the local database, so that a long reconcile makes no guest wait.
 """
@@ -7,35 +7,40 @@ import contextlib
 import socket
 import threading
 import time
-from collections.abc import Iterable, Set
+from collections.abc import Callable, Hashable, Iterable, Set
 
 from doorstep.agent.host.old_workers import OldWorkers
 from doorstep.common.config.settings import Settings
 from doorstep.common.contracts import lease, paths
-from doorstep.common.contracts.lease import BEAT_SECONDS, LEASE_SECONDS
+from doorstep.common.contracts.lease import BEAT_SECONDS
 from doorstep.common.contracts.table import Update
 from doorstep.common.errors import HostError
 from doorstep.common.ovsdb.plugs import PlugWatch
 from doorstep.common.system.state import StateDirectory
 
-# The loop alone follows the Southbound database and the files, so one that is stuck for this long ends the lease.
+# The loop alone follows policies and channels, so one that is stuck for this long ends the lease.
 _STUCK_SECONDS = 60.0
+# In this time the local database can neither restart, take a plug and stop again, nor fall behind with its updates.
+_RECENT_SECONDS = 1.0
 
 
 class Lease:
     def __init__(self, settings: Settings, directory: StateDirectory, old_workers: OldWorkers) -> None:
         # HAProxy has identities only for guests with these plugs. It is None until the agent knows that much.
         self.plugs: Set[str] | None = None
+        # They are served as these identities.
+        self.identities: Set[Hashable] = frozenset()
         # The responder has the current table, and a UDP channel that needs the lease.
         self.is_for_responder = False
         self._directory, self._old_workers = directory, old_workers
         self._watch = PlugWatch(settings.ovsdb, settings.ovs_rundir)
-        self._looked_at = self._woke_at = self._end = 0.0
+        self._looked_at = self._renewed_at = self._end = 0.0
         self._due, self._is_late = threading.Event(), True
         self._unanswered: dict[str, socket.socket] = {}
 
-    def start(self) -> None:
-        threading.Thread(target=self._renew_forever, name="lease", daemon=True).start()
+    def start(self, present: Callable[[], Set[Hashable]]) -> None:
+        """`present` returns the identities that the driver's source has now."""
+        threading.Thread(target=self._renew_forever, args=(present,), name="lease", daemon=True).start()
 
     def caught_up(self, looked_at: float) -> None:
         """The loop has acted on all that it knew at this time."""
@@ -46,27 +51,19 @@ class Lease:
     def renew_now(self) -> None:
         self._due.set()
 
-    def _renew_forever(self) -> None:
-        last = lease.now()
+    def _renew_forever(self, present: Callable[[], Set[Hashable]]) -> None:
         while True:
             began, beat = lease.now(), lease.beat()
             next_beat = began + min((beat + 1) * BEAT_SECONDS - time.time(), BEAT_SECONDS)
-            if began - last > LEASE_SECONDS:
-                # After a freeze, the Southbound database may have news that only the loop can read.
-                self._woke_at = began
-            last, self._is_late = began, True
+            self._is_late = True
             with contextlib.suppress(HostError):
-                if self._may_renew(began):
-                    self._end, self._is_late = next_beat + BEAT_SECONDS, False
+                plugged = self._watch.plugged(began - self._renewed_at < _RECENT_SECONDS, _RECENT_SECONDS)
+                is_as_served = self.plugs is not None and self.plugs <= plugged and self.identities <= present()
+                if is_as_served and began - self._looked_at < _STUCK_SECONDS:
+                    self._renewed_at, self._end, self._is_late = began, next_beat + BEAT_SECONDS, False
                     self._announce(beat)
             self._due.wait(next_beat - lease.now())
             self._due.clear()
-
-    def _may_renew(self, now: float) -> bool:
-        is_unbroken = now < self._end
-        plugged = self._watch.plugged(is_unbroken, BEAT_SECONDS)
-        is_current = self._looked_at > max(self._woke_at, now - _STUCK_SECONDS)
-        return is_current and self.plugs is not None and self.plugs <= plugged
 
     def _announce(self, beat: int) -> None:
         # An old worker still has the requests that waited in it, and may get one more on each kept connection.

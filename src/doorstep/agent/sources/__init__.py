@@ -1,5 +1,6 @@
 """Read what the planner needs: the OVS and OVN databases, files and DNS."""
 
+from collections.abc import Hashable, Set
 from typing import Any, Protocol
 
 from doorstep.agent.snapshot import Snapshot
@@ -14,6 +15,9 @@ class Source(Protocol):
 
     def snapshot(self, switch: Switch) -> Snapshot | None:
         """Return the same object until something changes, and None until all local ports are first known."""
+
+    def identities(self) -> Set[Hashable]:
+        """Return who each port is now, even while the loop is too busy to take a snapshot. Any thread may ask."""
 
     def wait(self, poller: Any) -> None:
         """Have the poller wake when there may be a new snapshot."""

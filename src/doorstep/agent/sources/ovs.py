@@ -1,9 +1,19 @@
 """The ovs driver's source reads the facts that Neutron's agent or `doorstep port add` put on local ports."""
 
 from collections import defaultdict
+from collections.abc import Hashable, Set
 from typing import Any
 
-from doorstep.agent.snapshot import Port, Skipped, Snapshot, Trunk, TrunkParent, addresses_of, checked_instance
+from doorstep.agent.snapshot import (
+    Port,
+    Skipped,
+    Snapshot,
+    Trunk,
+    TrunkParent,
+    addresses_of,
+    checked_instance,
+    identities_of,
+)
 from doorstep.common.contracts import records
 from doorstep.common.contracts.devices import BridgePort
 from doorstep.common.contracts.records import PortFacts
@@ -27,11 +37,17 @@ class OvsSource:
         self._cache = PortCache()
         self._switch: Switch | None = None
         self._snapshot = Snapshot()
+        self._identities: Set[Hashable] = frozenset()
 
     def snapshot(self, switch: Switch) -> Snapshot:
         if switch is not self._switch:
             self._switch, self._snapshot = switch, read_snapshot(switch, self._cache)
+            self._identities = identities_of(self._snapshot.ports.values())
         return self._snapshot
+
+    def identities(self) -> Set[Hashable]:
+        """The flows name each guest's interface, so here no successor can come without a new plug."""
+        return self._identities
 
     def wait(self, poller: Any) -> None:
         pass

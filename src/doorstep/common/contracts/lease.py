@@ -6,11 +6,12 @@ so one that arrives late lengthens nothing.
 
 import time
 
-LEASE_SECONDS = 1.0
+# Nova and Neutron take three times as long to pass a NIC's address to another VM.
+LEASE_SECONDS = 0.4
 # A request waits this long for a lease, and then gets 503.
 WAIT_SECONDS = 30
 
-# HAProxy's rules cannot read the uptime. So its table has each half second of the wall clock in which the agent has
+# HAProxy's rules cannot read the uptime. So its table has each beat of the wall clock in which the agent has
 # vouched, and the lease holds in that one and the next. Entries expire by a steady clock, whatever the wall clock does.
 TABLE, BEAT_SECONDS = "lease", LEASE_SECONDS / 2
 

@@ -9,7 +9,9 @@ from doorstep.common.contracts.lease import BEAT_SECONDS, LEASE_SECONDS, TABLE, 
 WAIT = "filter lua.lease"
 # A request meets this condition if it has waited in vain. A TCP connection waits on, so that no byte is lost.
 HAS_GIVEN_UP = "{ var(txn.gave_up) -m found }"
-SECTION = section(f"backend {TABLE}", [f"stick-table type string size 16 expire {LEASE_SECONDS:.0f}s store gpc0"])
+SECTION = section(
+    f"backend {TABLE}", [f"stick-table type string size 16 expire {LEASE_SECONDS * 1000:.0f}ms store gpc0"]
+)
 
 SCRIPT = f"""
 local function has_lease(txn)

@@ -1,12 +1,13 @@
 """Take snapshots from the Southbound database and the local interfaces."""
 
+import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence, Set
 from typing import Any
 
 from msgspec.structs import replace
 
-from doorstep.agent.snapshot import Port, Snapshot
+from doorstep.agent.snapshot import Port, Snapshot, identities_of
 from doorstep.agent.sources.ovn.bindings import Binding, Localport, read_row
 from doorstep.agent.sources.ovn.condition import Condition
 from doorstep.agent.sources.ovn.liveness import Liveness
@@ -42,9 +43,23 @@ class OvnSource:
         self._interfaces: Mapping[str, Interface] = {}
         self._served: set[str] = set()
         self._snapshot: Snapshot | None = None
+        self._identities: Set[Hashable] = frozenset()
         self._connected_at = time.monotonic()
+        # The lease's thread reads the database too.
+        self._lock = threading.Lock()
 
     def snapshot(self, switch: Switch) -> Snapshot | None:
+        with self._lock:
+            return self._follow(switch)
+
+    def identities(self) -> Set[Hashable]:
+        """Neutron can delete a port, and give its addresses to another, while its interface is still plugged."""
+        with self._lock:
+            if self._snapshot is not None:
+                self._follow(self._switch)
+            return self._identities
+
+    def _follow(self, switch: Switch) -> Snapshot | None:
         self._database.run()
         changed = self._read_changes() | self._search.take_news()
         if switch is not self._switch:
@@ -64,7 +79,8 @@ class OvnSource:
         return self._snapshot
 
     def wait(self, poller: Any) -> None:
-        self._database.wait(poller)
+        with self._lock:
+            self._database.wait(poller)
 
     def troubles(self) -> list[Trouble]:
         message = f"no connection to the Southbound database at {self._database.remotes}; known ports are served"
@@ -72,7 +88,8 @@ class OvnSource:
 
     def announce(self, record: str, alive: bool | None, stopping: bool) -> None:
         listed = alive if self._settings.report_liveness else None
-        self._liveness.announce(record, listed, stopping, self._switch.integration_bridge)
+        with self._lock:
+            self._liveness.announce(record, listed, stopping, self._switch.integration_bridge)
 
     def _chassis(self) -> int | None:
         return next(iter(self._database.rows["Chassis"]), None)
@@ -95,7 +112,8 @@ class OvnSource:
         if self._snapshot is not None or knows_all:
             options = next(iter(self._database.rows["SB_Global"].values()), {}).get("options", {})
             snapshot = Snapshot(joined.ports, options.get(records.CHANNELS_KEY), joined.awaited)
-            self._snapshot = self._snapshot if snapshot == self._snapshot else snapshot
+            if snapshot != self._snapshot:
+                self._snapshot, self._identities = snapshot, identities_of(joined.ports.values())
 
     def _read_changes(self) -> bool:
         """Parse the rows that changed, and return whether any concerns this host."""
