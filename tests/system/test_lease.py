@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from doorstep.common.contracts import lease
+from doorstep.common.health import probe
 from lab import faults, succession
 from lab.backends import Echo
 from lab.churn import ABSENCES, frozen_agent, killed_agent, stopped_agent, wait_out_handover
@@ -175,7 +176,7 @@ def test_a_local_database_that_is_down_does_not_end_the_lease(site):
     site.host.ovsdb_server.stop()
     try:
         with pytest.raises(TimeoutError):
-            wait_until(lambda: not site.haproxy.has_lease(), "the lease to end", 3)
+            wait_until(lambda: not probe.has_lease(site.haproxy, is_expected=True), "the lease to end", 4)
     finally:
         faults.restart_local_database(site)
 

@@ -57,7 +57,7 @@ class Lease:
             next_beat = began + min((beat + 1) * BEAT_SECONDS - time.time(), BEAT_SECONDS)
             self._is_late = True
             with contextlib.suppress(HostError):
-                plugged = self._watch.plugged(began - self._renewed_at < _RECENT_SECONDS, _RECENT_SECONDS)
+                plugged = self._watch.plugged(began - self._renewed_at < _RECENT_SECONDS)
                 is_as_served = self.plugs is not None and self.plugs <= plugged and self.identities <= present()
                 if is_as_served and began - self._looked_at < _STUCK_SECONDS:
                     self._renewed_at, self._end, self._is_late = began, next_beat + BEAT_SECONDS, False

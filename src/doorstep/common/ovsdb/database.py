@@ -245,7 +245,9 @@ class Database:
         if not self.connected:
             for request in self._requests:
                 request.finish(None)
-            return
+            # A server's last updates can arrive together with its close.
+            if not was_connected:
+                return
         if not was_connected:
             # The library says nothing of the rows that went while it was away.
             idl.touched |= {(table, uuid.UUID(int=key)) for table, rows in self.rows.items() for key in rows}

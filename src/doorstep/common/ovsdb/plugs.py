@@ -7,6 +7,9 @@ from pathlib import Path
 from doorstep.common.model.switch import plug, vm_id_in
 from doorstep.common.ovsdb.database import Database
 
+# A server that is stopping still listens for a moment, so the caller must soon be able to look again.
+_CONNECT_SECONDS = 0.1
+
 
 class PlugWatch:
     def __init__(self, remote: str, rundir: Path) -> None:
@@ -14,23 +17,25 @@ class PlugWatch:
         # A server that is not reached by its usual remote may well be taking plugs on its own socket.
         self._remotes = {remote, f"unix:{rundir / 'db.sock'}"}
         self._plugs: dict[int, str] = {}
-        self._plugged: Set[str] | None = None
+        self._plugged: Set[str] = frozenset()
+        self._may_lag = True
 
-    def plugged(self, is_recent: bool, timeout: float) -> Set[str]:
+    def plugged(self, is_recent: bool) -> Set[str]:
         """Return the plugs as they are now, or raise HostError. `is_recent` says that they were just known."""
         database = self._database
         database.run()
+        self._may_lag |= self._take_changes() or not is_recent
         if not database.connected:
             # While the server is down, nothing can be plugged.
-            if is_recent and self._plugged is not None and not any(map(_may_listen, self._remotes)):
+            if is_recent and not any(map(_may_listen, self._remotes)):
                 return self._plugged
-            database.block_until(lambda: database.connected, timeout)
-        if self._take_changes() or not is_recent or self._plugged is None:
+            self._may_lag = True
+            database.block_until(lambda: database.connected, _CONNECT_SECONDS)
+        if self._may_lag:
             # The server holds updates back from a client that lags, but sends them all before it answers.
-            self._plugged = None
-            database.transact([], timeout)
+            database.transact([])
             self._take_changes()
-            self._plugged = frozenset(self._plugs.values())
+            self._may_lag = False
         return self._plugged
 
     def _take_changes(self) -> bool:
@@ -41,6 +46,8 @@ class PlugWatch:
                 self._plugs[key] = plug(key, row["ofport"], ids.get("iface-id"), vm_id_in(ids))
             else:
                 self._plugs.pop(key, None)
+        if changes:
+            self._plugged = frozenset(self._plugs.values())
         return bool(changes)
 
 
