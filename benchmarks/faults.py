@@ -9,7 +9,7 @@ import time
 from benchmarks import tools
 from benchmarks.tools import Table, ms, seconds_until
 from doorstep.common.errors import HostError
-from doorstep.common.system.responder_control import counters
+from doorstep.hypervisor.responder_control import counters
 from lab.deployment import Deployment
 from lab.faults import FAULTS
 from lab.greed import WAYS, Scene

@@ -5,7 +5,7 @@ import time
 
 from benchmarks.tools import Client, Table, ms
 from doorstep.common.contracts import host_record
-from doorstep.common.ovsdb.database import as_map
+from doorstep.hypervisor.ovsdb.database import as_map
 from lab.clouds.base import new_id
 from lab.openstack.neutron import Neutron
 from lab.ovn import OvnCentral

@@ -8,8 +8,8 @@ import time
 from benchmarks import tools
 from benchmarks.tools import Client, Plugger, Table, first_answers, interface_of, ms, prepare, say
 from doorstep.common.contracts import lease
-from doorstep.common.ovsdb.database import as_map
-from doorstep.common.system.responder_control import counters
+from doorstep.hypervisor.ovsdb.database import as_map
+from doorstep.hypervisor.responder_control import counters
 from lab.clouds import CLOUDS
 from lab.clouds.base import Network, Port
 from lab.clouds.ovs import facts_of

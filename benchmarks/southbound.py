@@ -10,8 +10,8 @@ import time
 
 from benchmarks.scale import populate, restart_seconds
 from benchmarks.tools import Client, Plugger, Table, interface_of, machine_cpu, ms, say, settle
-from doorstep.common.ovsdb.database import as_map, as_uuid
-from doorstep.common.ovsdb.southbound import COLUMNS
+from doorstep.hypervisor.ovsdb.database import as_map, as_uuid
+from doorstep.hypervisor.ovsdb.southbound import COLUMNS
 from lab.clouds.base import PROJECT, Port, new_id, new_mac
 from lab.deployment import Deployment
 from lab.instant import InstantUpstream

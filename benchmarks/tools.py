@@ -11,7 +11,7 @@ import time
 from dataclasses import dataclass, field
 
 from doorstep.common.contracts.records import FACTS_KEY
-from doorstep.common.ovsdb.database import Database, as_map
+from doorstep.hypervisor.ovsdb.database import Database, as_map
 from lab.guest import METADATA, Guest
 from lab.system import inside, ip, wait_until
 from lab.traffic import META_DATA

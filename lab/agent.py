@@ -5,7 +5,7 @@ import signal
 import sys
 from pathlib import Path
 
-from doorstep.common.system.state import StateDirectory
+from doorstep.hypervisor.state import StateDirectory
 from lab.system import wait_until
 
 COMMAND = Path(sys.executable).with_name("doorstep")

@@ -89,6 +89,7 @@ def agent_that_only_renews(site):
     with stopped_agent(site):
         (thread := threading.Thread(target=renew)).start()
         try:
+            wait_until(site.haproxy.has_lease, "the lease")
             yield
         finally:
             stopping.set()

@@ -2,12 +2,15 @@
 
 import hashlib
 import json
+from functools import partial
 from pathlib import Path
 
 from doorstep.common.errors import HostError
-from doorstep.common.system.haproxy_master import Master
-from doorstep.common.system.state import StateDirectory
+from doorstep.hypervisor.haproxy_master import Master
+from doorstep.hypervisor.responder_control import counters
+from doorstep.hypervisor.state import StateDirectory
 from lab.clouds import CLOUDS
+from lab.guards import refuser
 from lab.system import processes_in, wait_until
 from lab.upstream import Upstream
 
@@ -47,9 +50,13 @@ class Deployment:
         return port
 
     def wait_served(self, port, within=60.0):
+        """Only silence and 503 say "not yet". A guest takes a refusal or a reset as final, so the lab does too."""
         family = 4 if port.network.next_hop else 6
+        ask = partial(port.guest.first_answer, "/doorstep/v1/channels", family=family, timeout=30, connect_timeout=0.1)
         with port.guest.impatient():
-            port.guest.wait_served("/doorstep/v1/channels", within, family=family, timeout=2, connect_timeout=0.1)
+            answer = wait_until(ask, f"an answer in {port.guest.namespace}", within)
+        # A guard that refuses is serving the guest too.
+        assert answer.status == 200 or refuser(answer), f"the first answer was {answer.status}: {answer.text}"
 
     def set_channels(self, within=60, **channels):
         """Returns once they are in force."""
@@ -108,6 +115,9 @@ class Deployment:
         """Without the stamp, which is new with each change."""
         lines = self.host.ofctl("--no-stats", "dump-flows", bridge, "table=0").splitlines()
         return sorted(line for line in lines if "priority=0,metadata=" not in line)
+
+    def lease_waits(self):
+        return self.haproxy.counter("lease_waits") + counters(self.state).lease_waits
 
     def logs(self):
         files = [self.doorstep.agent.log, *sorted(self.state.path.glob("*.log*"))]

@@ -149,10 +149,7 @@ WAYS = {
     ),
     "holds 300 idle connections": (partial(hold, count=300), _REFUSED),
     "trickles on 300 connections": (_trickle, _REFUSED),
-    "never reads its user data": (
-        partial(hold, count=70, sending=get(USER_DATA) * 8, nics=2),
-        _limited("nova_places"),
-    ),
+    "never reads its user data": (partial(hold, count=140, sending=get(USER_DATA) * 8, nics=2), _THROTTLED),
     "floods its trunk's network data": (partial(_flood, path=NETWORK_DATA, connections=100), _limited("responder")),
     "never reads its trunk's network data": (
         partial(hold, count=70, sending=get(NETWORK_DATA), nics=2),

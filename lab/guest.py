@@ -1,6 +1,7 @@
 """A guest: a network namespace with one interface, whose other end is a host's tap."""
 
 import contextlib
+import errno
 import http.client
 import socket
 from dataclasses import dataclass
@@ -111,6 +112,17 @@ class Guest:
             return self.request(path, timeout=timeout, **options)
         except (OSError, http.client.HTTPException):
             return None
+
+    def first_answer(self, path, **options):
+        """Return None for silence or 503. A refusal or a reset raises."""
+        try:
+            answer = self.request(path, **options)
+        except OSError as error:
+            # The guest's own kernel says the second, after its ARP requests went unanswered.
+            if isinstance(error, TimeoutError) or error.errno == errno.EHOSTUNREACH:
+                return None
+            raise
+        return None if answer.status == 503 else answer
 
     def wait_served(self, path="/openstack", within=20.0, **options):
         def served():

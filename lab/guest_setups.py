@@ -69,13 +69,26 @@ def bond(active, backup):
 
 def add_pod(guest, masquerade=False):
     """A container in the guest, with an address that no port has. The guest is its router."""
-    node = SimpleNamespace(lab=guest.host.lab, namespace=guest.namespace)
+    node = SimpleNamespace(lab=guest.host.lab, namespace=guest.namespace, run=guest.host.run)
     pod = Guest(node, made_up_mac(), ["172.30.0.2/24"], via="172.30.0.1")
     ip(f"link set {pod.tap} arp on", f"address add 172.30.0.1/24 dev {pod.tap}", namespace=guest.namespace)
     forward(guest)
     if masquerade:
         guest.run("iptables", "-w", "-t", "nat", "-A", "POSTROUTING", "-s", pod.address, "-j", "MASQUERADE")
     return pod
+
+
+def add_site_behind_a_narrow_link(guest, mtu=1280):
+    """Return a machine with the usual MTU, which the guest masquerades from beyond a tunnel."""
+    router = add_pod(guest)
+    guest.run("iptables", "-w", "-t", "nat", "-A", "POSTROUTING", "-s", "172.30.0.0/16", "-j", "MASQUERADE")
+    ip(f"link set {router.tap} mtu {mtu}", "route add 172.30.1.0/24 via 172.30.0.2", namespace=guest.namespace)
+    node = SimpleNamespace(lab=guest.host.lab, namespace=router.namespace)
+    machine = Guest(node, made_up_mac(), ["172.30.1.2/24"], via="172.30.1.1")
+    lines = f"link set eth0 mtu {mtu}", f"link set {machine.tap} arp on", f"address add 172.30.1.1/24 dev {machine.tap}"
+    ip(*lines, namespace=router.namespace)
+    forward(router)
+    return machine
 
 
 def forward(guest):

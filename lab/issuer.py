@@ -14,8 +14,8 @@ import jwt
 
 from doorstep.common.contracts import issuance
 from doorstep.common.errors import HostError
-from doorstep.common.system.haproxy_master import Master
-from doorstep.common.system.state import StateDirectory
+from doorstep.hypervisor.haproxy_master import Master
+from doorstep.hypervisor.state import StateDirectory
 from lab import seal
 from lab.agent import COMMAND, write_ini
 from lab.guest import ask_once

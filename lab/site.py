@@ -10,7 +10,7 @@ from typing import ClassVar
 from lab import seal
 from lab.system import Daemon, ip, kill, processes_in, run, wait_until
 
-_numbers = itertools.count(1)
+_numbers, _ports = itertools.count(1), itertools.count(20000)
 
 
 class Lab:
@@ -59,8 +59,8 @@ class Lab:
         return path
 
     def free_port(self):
-        with socket.create_server((self.address, 0)) as probe:
-            return probe.getsockname()[1]
+        """No connection in the seal takes a port from this range, and none is given out twice."""
+        return next(_ports)
 
     def is_listening(self, port):
         with socket.socket() as probe:

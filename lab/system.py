@@ -8,7 +8,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from doorstep.common.system import netns
+from doorstep.hypervisor import netns
 
 HAS_IPV6 = Path("/proc/net/if_inet6").exists()
 

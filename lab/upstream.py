@@ -44,7 +44,7 @@ class Upstream:
         # These count every connection and every request, Doorstep's own too.
         self.accepted = self.requests = 0
         self.tls, self._server = tls, None
-        self._connections = set()
+        self.connections = set()
         self.start()
         lab.on_close(self.stop)
 
@@ -57,11 +57,11 @@ class Upstream:
 
             def handle(self):
                 upstream.accepted += 1
-                upstream._connections.add(self.connection)
+                upstream.connections.add(self.connection)
                 try:
                     super().handle()
                 finally:
-                    upstream._connections.discard(self.connection)
+                    upstream.connections.discard(self.connection)
 
             def answer(self):
                 received = Received(self.command, self.path, self.headers.items(), self.read_body())
@@ -94,12 +94,15 @@ class Upstream:
             )
         threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
 
+    def __str__(self):
+        return f"{self.address}:{self.port}"
+
     def stop(self):
         if self._server:
             self._server.shutdown()
             self._server.server_close()
             self._server = None
-        for connection in list(self._connections):
+        for connection in list(self.connections):
             with contextlib.suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
 

@@ -3,6 +3,7 @@ import re
 import pytest
 
 from lab.site import Lab
+from tests.system.support import assert_no_failure_is_logged
 
 _COMPLAINT = re.compile(r" doorstep\.|\|(EMER|ERR)\||fatal_signal| ERROR (?!stevedore|\S*impl_rabbit|\S*ml2.managers)")
 
@@ -11,8 +12,7 @@ _COMPLAINT = re.compile(r" doorstep\.|\|(EMER|ERR)\||fatal_signal| ERROR (?!stev
 def lab():
     with Lab() as lab:
         yield lab
-        for log in lab.directory.glob("*-doorstep*.log"):
-            assert "Traceback" not in log.read_text()
+        assert_no_failure_is_logged(lab)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -4,7 +4,7 @@ import json
 
 from doorstep.common.contracts import records
 from doorstep.common.contracts.records import PortFacts, SubportFacts
-from doorstep.common.ovsdb.database import Database, edit_map
+from doorstep.hypervisor.ovsdb.database import Database, edit_map
 from lab.clouds.base import Cloud
 from lab.host import Host
 

@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from doorstep.common.system.haproxy_master import Master
-from doorstep.common.system.state import StateDirectory
+from doorstep.hypervisor.haproxy_master import Master
+from doorstep.hypervisor.state import StateDirectory
 from lab.guards import EVERY_GUARD
 from lab.guest import METADATA
 from lab.system import wait_until
@@ -30,8 +30,9 @@ def test_the_openstack_datasource(server):
     assert found.warnings == []
 
 
-def test_a_boot_with_every_guard_on_reaches_only_haproxy_and_nova(cloud):
-    port = cloud.port(cloud.tenant.network("10.0.0.0/24"), metadata_policy=EVERY_GUARD)
+@pytest.mark.parametrize("policy", [{}, EVERY_GUARD], ids=["ordinary", "every guard"])
+def test_only_a_guarded_boot_touches_the_responder(cloud, policy):
+    port = cloud.port(cloud.tenant.network("10.0.0.0/24"), metadata_policy=policy)
     guest = cloud.server(port, user_data=USER_DATA).guest
     haproxy = Master(StateDirectory(cloud.agents["nova"].state_path), timeout=30)
 
@@ -42,7 +43,7 @@ def test_a_boot_with_every_guard_on_reaches_only_haproxy_and_nova(cloud):
     found = cloud_init.crawl(guest, "OpenStack")
     assert (found.user_data, found.warnings) == (USER_DATA, [])
     assert sent_to("nova0") > to_nova + 20
-    assert sent_to("responder", "hold") == to_python
+    assert (sent_to("responder", "hold") > to_python) == bool(policy)
 
 
 def test_the_ec2_datasource(server):

@@ -4,6 +4,7 @@ import pytest
 
 from lab.deployment import Deployment
 from lab.site import Lab
+from tests.system.support import assert_no_failure_is_logged
 
 
 @pytest.fixture(scope="module", params=["ovn", "ovs"])
@@ -23,4 +24,4 @@ def site(shared_site):
     if not doorstep.agent.running:
         doorstep.start()
     doorstep.agent.wait_until(lambda: doorstep.status()["healthy"], "the host to be healthy again")
-    assert "Traceback" not in shared_site.logs()
+    assert_no_failure_is_logged(shared_site.lab)

@@ -12,8 +12,8 @@ CHANNEL = '[channels.a]\nprotocol = "tcp"\nbackends = ["192.0.2.1:1"]\n'
 TOML = {
     "a long dotted key": ("a." * 30_000 + "a = 1", "nested more than"),
     "a long dotted header": ("[" + '"a" . ' * 10_000 + "a]", "nested more than"),
-    "a huge hexadecimal number": ("port = 0x" + "f" * 9000, "more than 100 digits"),
-    "a huge decimal number": ("port = " + "9" * 9000, "more than 100 digits"),
+    "a huge hexadecimal number": ("port = 0x" + "f" * 9000, "more than 1000 digits"),
+    "a huge decimal number": ("port = " + "9" * 9000, "more than 1000 digits"),
     "deep lists": ("port = " + "[" * 3000 + "]" * 3000, "nested more than"),
     "deep tables": ("port = " + "{a=" * 3000 + "1" + "}" * 3000, "nested more than"),
     "strings that never end": ('a = """\\""" ' * 5000, "not valid TOML"),

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from doorstep.common.contracts import liveness
-from doorstep.common.system import netns
+from doorstep.hypervisor import netns
 from lab.agent import COMMAND, SECRET, write_ini
 from lab.clouds.base import new_id
 from lab.cutover import StockHost, Watch

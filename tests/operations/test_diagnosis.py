@@ -83,7 +83,7 @@ def test_with_the_agent_stopped_each_lost_part_is_named(site):
     assert broken(site) == "lease"
 
     # From the far end back, so that each fault is the first on the way.
-    site.haproxy.ask(f"@1 del map guests.map {report['slots'][site.port.addresses[0]]}")
+    site.haproxy.ask(f"@1 del map slots.map {report['slots'][site.port.addresses[0]]}")
     assert "identity_missing" in troubles(site)
     assert broken(site) == "slot"
 

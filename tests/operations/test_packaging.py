@@ -12,8 +12,8 @@ import pytest
 
 from doorstep import __version__
 from doorstep.common.config.loader import ConfigSource
-from doorstep.common.system import netns
 from doorstep.guest.join import single_file
+from doorstep.hypervisor import netns
 from lab import agent
 from lab.deployment import Deployment
 from lab.openstack.venvs import NEUTRON

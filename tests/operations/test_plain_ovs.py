@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from doorstep.common.system.daemons import Mark
-from doorstep.common.system.state import StateDirectory
+from doorstep.hypervisor.daemons import Mark
+from doorstep.hypervisor.state import StateDirectory
 from lab.agent import COMMAND, Doorstep
 from lab.guards import token_of
 from lab.guest import Guest

@@ -1,11 +1,10 @@
 """The manual's way to change the shared secret fails no request."""
 
-import contextlib
 import itertools
 
+from doorstep.common.contracts import paths
 from doorstep.common.contracts.identity import signature
-from doorstep.common.contracts.proxy import SECOND_SIGNATURE_HEADER
-from doorstep.common.errors import HostError
+from doorstep.responder.table import LiveTable
 from lab.agent import SECRET
 from lab.deployment import Deployment
 from lab.openstack.nova import Nova
@@ -16,20 +15,13 @@ NEW = "the-new-secret"
 
 
 def set_secrets(site, port, first, second):
-    """Return once HAProxy signs with these."""
+    """Return once the host signs with these."""
     site.doorstep.configure({"DEFAULT": {"metadata_proxy_shared_secret": first}}, second_shared_secret=second)
 
     def in_force():
-        config = site.state.read("haproxy.cfg").decode()
-        is_written = all(
-            signature(each, port.instance_id).encode() in site.state.read("guests.map")
-            for each in (first, second)
-            if each
-        )
-        is_loaded = False
-        with contextlib.suppress(HostError):
-            is_loaded = config.split()[-1] in site.haproxy.ask("@1 show info")
-        return is_written and is_loaded and (SECOND_SIGNATURE_HEADER in config) == bool(second)
+        table = LiveTable.load(site.state.read(paths.RESPONDER_TABLE).splitlines())
+        wanted = tuple(signature(each, port.instance_id) for each in (first, second) if each)
+        return site.report()["in_sync"] and wanted in [each.signatures for each in table.guests.values()]
 
     wait_until(in_force, "the secrets to be in force", 60)
 
@@ -78,6 +70,6 @@ def test_a_round_robin_over_both_secrets_and_two_wrong_ones(lab):
 
     site.nova.script, site.nova.secret = None, "a third"
     site.nova.received.clear()
-    forged = {SECOND_SIGNATURE_HEADER: signature("a third", port.instance_id), "User-Agent": "any"}
+    forged = {"X-Instance-ID-Signature": signature("a third", port.instance_id), "User-Agent": "any"}
     assert [port.guest.request(META_DATA, headers=forged).status for _ in range(20)] == [403] * 20
     assert len(site.nova.received) < 20 * 6

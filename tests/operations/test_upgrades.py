@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from doorstep.common.system import drain
+from doorstep.hypervisor import drain
 from lab import agent
 from lab.deployment import Deployment
 from lab.system import has_ended, run, wait_until

@@ -1,11 +1,10 @@
 """Real OVS, OVN and HAProxy in the sealed lab. A test that takes `site` runs on both drivers."""
 
-import re
-
 import pytest
 
 from lab.deployment import Deployment
 from lab.site import Lab
+from tests.system.support import assert_no_failure_is_logged
 
 DRIVERS = ["ovn", "ovs"]
 
@@ -22,11 +21,7 @@ def site(shared_site):
     shared_site.nova.script = None
     shared_site.set_channels()
     yield shared_site
-    logs = shared_site.logs()
-    assert "Traceback" not in logs
-    assert "is imported without root" not in logs
-    assert "Lua function" not in logs
-    assert not re.search(r"\[WARNING\].* config :(?! Server \S+ is DOWN)", logs)
+    assert_no_failure_is_logged(shared_site.lab)
     assert shared_site.doorstep.agent.running
 
 

@@ -1,5 +1,7 @@
 import json
+import re
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -7,8 +9,20 @@ from doorstep.common.errors import HostError
 from lab.system import wait_until
 from lab.traffic import META_DATA
 
+# The switch answers these in the loop in which it forwards, and a handshake takes it about six turns of that.
+_CONTROL_ROUNDS = 15
+_FAILURE = re.compile(
+    r"Traceback.*|a request failed.*|.*is imported without root|Lua function.*|Lua task.*"
+    r"|\[WARNING\].* config :(?! Server \S+ is DOWN).*"
+)
 only_ovn = pytest.mark.parametrize("shared_site", ["ovn"], indirect=True, scope="module")
 only_ovs = pytest.mark.parametrize("shared_site", ["ovs"], indirect=True, scope="module")
+
+
+def assert_no_failure_is_logged(lab):
+    """This reads the logs of every agent, responder, HAProxy and issuer."""
+    for log in (*lab.directory.glob("*-doorstep*.log"), *lab.directory.glob("*/doorstep/state/doorstep/*.log*")):
+        assert not _FAILURE.findall(log.read_text(errors="replace")), log.name
 
 
 def who(guest, **options):
@@ -18,15 +32,19 @@ def who(guest, **options):
 
 
 def is_silent(guest, **options):
-    """Not even a reset comes back."""
-    try:
-        guest.connect(timeout=0.5, **options).close()
-    except TimeoutError:
-        return True
-    except OSError as error:
-        # The guest's own kernel, after its ARP requests went unanswered.
-        return error.strerror == "No route to host"
-    return False
+    """Not even a reset comes back, in a time in which the switch answers the control far more often than it need."""
+    for seconds in (0.5, 2, 8, 32):
+        with ThreadPoolExecutor(1) as pool:
+            attempt, rounds = pool.submit(lambda s=seconds: guest.connect(timeout=s, **options).close()), 0
+            while not attempt.done() and rounds < _CONTROL_ROUNDS:
+                guest.host.run("ovs-appctl", "version")
+                rounds += 1
+        if not isinstance(error := attempt.exception(), TimeoutError):
+            # This is the guest's own kernel, after its ARP requests went unanswered.
+            return getattr(error, "strerror", None) == "No route to host"
+        if rounds == _CONTROL_ROUNDS:
+            return True
+    raise RuntimeError("the machine is too busy to show silence")
 
 
 def echoes(connection, message=b"ping"):

@@ -10,7 +10,7 @@ import pytest
 
 from doorstep.agent.host import connections
 from doorstep.common.model.addresses import slot_v4
-from doorstep.common.system.responder_control import counters
+from doorstep.hypervisor.responder_control import counters
 from lab.backends import Echo
 from lab.host import DATAPATH
 from lab.system import inside, ip, wait_until

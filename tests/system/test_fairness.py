@@ -97,7 +97,7 @@ def test_a_client_that_is_still_sending_gets_its_413_and_no_reset(lab):
         (b"POST /x HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: chunked\r\n\r\nfffff\r\n" + b"x" * 16384, 413),
         (b"GET /x HTTP/1.1\r\nHost: x\r\nX-Long: " + b"x" * 17000 + b"\r\n\r\n", 413),
         (b"GET /x HTTP/1.1\r\nHost: x\r\n" + b"X: y\r\n" * 101 + b"\r\n", 400),
-        (b"POST /" + b"x" * 9000 + b" HTTP/1.1\r\nHost: x\r\nContent-Length: 16000\r\n\r\n" + b"x" * 10000, 413),
+        (b"POST /" + b"x" * 9000 + b" HTTP/1.1\r\nHost: x\r\nContent-Length: 16000\r\n\r\n" + b"x" * 16000, 413),
         (b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", 400),
     ],
     ids=[
@@ -107,7 +107,7 @@ def test_a_client_that_is_still_sending_gets_its_413_and_no_reset(lab):
         "chunked too large",
         "headers too large",
         "too many headers",
-        "slow body after a long line",
+        "body after a long line",
         "HTTP/2",
     ],
 )

@@ -1,7 +1,7 @@
 """The audit compares text, so a flow that the switch words differently would be rewritten every time."""
 
 from doorstep.common.contracts.devices import BridgePort
-from doorstep.common.system.openflow import BridgeFlows
+from doorstep.hypervisor.openflow import BridgeFlows
 from lab.host import Host
 from tests.unit.support import INSTANCES, METADATA_PORT, a_port, planned
 

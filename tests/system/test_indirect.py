@@ -11,7 +11,7 @@ import socket
 import pytest
 
 from doorstep.common.model.addresses import ALIASES_V4, GATEWAY_MAC, link_local_of
-from doorstep.common.system import responder_control
+from doorstep.hypervisor import responder_control
 from lab import guest_setups as setups
 from lab.backends import Echo
 from lab.guest import METADATA, Guest

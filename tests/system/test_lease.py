@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from doorstep.common.contracts import lease
-from doorstep.common.health import probe
+from doorstep.health import probe
 from lab import faults, succession
 from lab.backends import Echo
 from lab.churn import ABSENCES, frozen_agent, killed_agent, stopped_agent, wait_out_handover
@@ -31,7 +31,7 @@ def wait_lapsed(site):
 
 
 def wait_for_waits(site, count):
-    wait_until(lambda: site.haproxy.counter("lease_waits") >= count, "the requests to wait")
+    wait_until(lambda: site.lease_waits() >= count, "the requests to wait")
 
 
 def stays_leased(site, port, seconds=3):
@@ -65,7 +65,7 @@ def test_what_a_successor_sent_while_it_waited_is_never_passed_on_in_the_old_nam
     with killed_agent(site):
         new, left_at = succession.same_place(site, old)
         wait_out_handover(left_at)
-        waits, clients = site.haproxy.counter("lease_waits"), [kept, new.guest.http(), new.guest.http(81)]
+        waits, clients = site.lease_waits(), [kept, new.guest.http(), new.guest.http(81)]
         for client in clients:
             client.request("POST", PASSWORD, b"new")
         with new.guest.connect(7) as connection:
@@ -100,7 +100,7 @@ def test_requests_wait_and_no_byte_is_lost(site):
     with ThreadPoolExecutor(5) as pool, udp(port.guest, 7, timeout=60) as flow:
         with stopped_agent(site):
             wait_lapsed(site)
-            waits = site.haproxy.counter("lease_waits")
+            waits = site.lease_waits()
             metadata = pool.submit(who, port.guest, timeout=60)
             page = pool.submit(port.guest.request, "/", port=81, timeout=60)
             script = pool.submit(sends_and_closes_its_half, 80, f"GET {META_DATA} HTTP/1.0\r\n\r\n".encode())
@@ -297,7 +297,7 @@ def test_with_no_southbound_database_an_agent_serves_just_the_guests_that_are_st
         waiting.getresponse()
     assert is_silent(heir.guest)
     assert [each.mac in "".join(site.flows()) for each in subports] == [True, False]
-    assert old.instance_id not in site.haproxy.ask("@1 show map guests.map")
+    assert old.instance_id not in site.haproxy.ask("@1 show map slots.map")
     site.cloud.unplug(leaves)
     wait_until(lambda: leaves.mac not in "".join(site.flows()), "the flows to go")
     stays_leased(site, stays)

@@ -136,7 +136,7 @@ def test_ports_come_and_go_without_a_reload_and_leave_nothing(site):
         poller.wait_for_more()
     assert (poller.failures, poller.wrong) == ([], [])
     assert site.haproxy.processes() == before[2]
-    assert port.instance_id not in (site.state.path / "guests.map").read_text()
+    assert port.instance_id not in (site.state.path / "slots.map").read_text()
 
 
 def test_pipelined_requests_are_answered(site):

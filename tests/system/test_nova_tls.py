@@ -36,12 +36,11 @@ def test_a_nova_given_by_address_must_have_that_address_in_its_certificate(lab, 
     assert who(port.guest) == port.instance_id
     assert f"its certificate must list {lab.address}" in site.doorstep.command("check").stdout
 
-    # With the agent stopped, only HAProxy stands between the signature and another holder of a trusted certificate.
-    site.doorstep.stop()
-    nova.received.clear()
-    show(nova, public.server_context("unrelated.example"))
-    assert port.guest.request(META_DATA, timeout=30).status == 503
-    site.doorstep.agent.start()
+    # With the agent away, only HAProxy stands between the signature and another holder of a trusted certificate.
+    with agent_that_only_renews(site):
+        nova.received.clear()
+        show(nova, public.server_context("unrelated.example"))
+        assert port.guest.request(META_DATA, timeout=30).status == 503
     wait_until(lambda: "IP address mismatch" in site.doorstep.command("status").stdout, "the reason")
     assert nova.received == []
 

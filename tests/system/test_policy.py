@@ -5,19 +5,22 @@ import re
 import signal
 import socket
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from doorstep.common.contracts.guards import REHEARSED, Guard
-from doorstep.common.health import frames
+from doorstep.common.contracts.guards import AUDITED, Guard
+from doorstep.common.contracts.identity import signature
+from doorstep.health import frames
 from lab import guest_setups
 from lab.agent import SECRET
 from lab.guards import TOKEN, TOKEN_PATH, TTL, USER_DATA, Wiretap, refuser, token_of
 from lab.guest import METADATA, Guest
-from lab.system import wait_until
-from lab.traffic import META_DATA
+from lab.system import has_ended, kill, wait_until
+from lab.traffic import META_DATA, PASSWORD
 
 OPTIONS = {"requests_per_second": 0}
 CHANNELS = "/doorstep/v1/channels"
@@ -27,7 +30,7 @@ TOOL = Path(sys.executable).with_name("doorstep-guest")
 LEAST_HOPS = {4: (socket.IPPROTO_IP, 21), 6: (socket.IPPROTO_IPV6, 73)}
 
 
-# HAProxy's rules are the same on both drivers.
+# The guards are the same on both drivers.
 on_one_driver = pytest.mark.parametrize("shared_site", ["ovs"], indirect=True)
 
 
@@ -40,7 +43,7 @@ def boot(site, network=None, **details):
 
 def first_answer(port, path=META_DATA):
     with port.guest.impatient():
-        return wait_until(lambda: port.guest.answer_or_none(path, timeout=30, connect_timeout=0.1), "an answer", 60)
+        return wait_until(lambda: port.guest.first_answer(path, timeout=30, connect_timeout=0.1), "an answer", 60)
 
 
 def set_policy(site, port, **keys):
@@ -104,7 +107,7 @@ def test_secrets_leave_with_the_hop_limit_by_every_way(site, family):
     def hops(path, method="GET", **options):
         tap.forget()
         assert outcome(guest, path, method, {TTL: "60"}, family=family, **options) == SERVED
-        return set(tap.hop_limits(b"HTTP/1.1 200"))
+        return set(tap.hop_limits(b" 200 OK"))
 
     with contextlib.closing(Wiretap(guest)) as tap:
         assert hops(META_DATA) == hops(CHANNELS) == {64}
@@ -114,8 +117,8 @@ def test_secrets_leave_with_the_hop_limit_by_every_way(site, family):
             behind_a_router.sendall(f"GET {USER_DATA} HTTP/1.0\r\nUser-Agent: test\r\n\r\n".encode())
             tap.forget()
             # HAProxy has closed its socket by now, and the kernel sends these by itself.
-            wait_until(lambda: len(tap.hop_limits(b"HTTP/1.1 200")) >= 3, "retransmissions", 60)
-            assert set(tap.hop_limits(b"HTTP/1.1 200")) == {1}
+            wait_until(lambda: len(tap.hop_limits(b" 200 OK")) >= 3, "retransmissions", 60)
+            assert set(tap.hop_limits(b" 200 OK")) == {1}
             behind_a_router.setsockopt(*LEAST_HOPS[family], 0)
             while behind_a_router.recv(4096):
                 pass
@@ -201,10 +204,12 @@ def test_tokens_behave_as_on_aws(site):
 @on_one_driver
 def test_a_token_outlasts_a_rotation_of_the_secret(site):
     guest = boot(site, policy={"tokens": "required"}).guest
-    before, reloads = token_of(guest), site.haproxy_reloads()
+    before, signed = token_of(guest), signature("next", site.report()["ports"][0]["instance_id"])
     try:
         site.doorstep.configure(second_shared_secret="next")
-        wait_until(lambda: (site.haproxy_reloads() or 0) > reloads, "the second secret", 60)
+        wait_until(
+            lambda: signed.encode() in site.state.read("responder.v1.jsonl") and site.report()["in_sync"], "it", 60
+        )
         during = token_of(guest)
         assert outcome(guest, CHANNELS, headers=before) == outcome(guest, CHANNELS, headers=during) == SERVED
         site.doorstep.configure({"DEFAULT": {"metadata_proxy_shared_secret": "next"}}, second_shared_secret="")
@@ -213,6 +218,45 @@ def test_a_token_outlasts_a_rotation_of_the_secret(site):
     finally:
         site.doorstep.configure({"DEFAULT": {"metadata_proxy_shared_secret": SECRET}}, second_shared_secret="")
     wait_until(lambda: outcome(guest, headers=before) == SERVED, "the first secret", 60)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@on_one_driver
+def test_a_restart_of_the_responder_fails_no_request_of_a_guarded_guest(site, number):
+    port, stopping = boot(site, policy={"refuse_proxied": True}), threading.Event()
+
+    def keep_asking(method, path):
+        statuses, client = set(), None
+        while not stopping.is_set():
+            client = client if client and client.sock else port.guest.http(timeout=30)
+            client.request(method, path, b"x" if method == "POST" else None, {TTL: "60"})
+            with client.getresponse() as response:
+                statuses.add(response.read() and response.status)
+        return statuses
+
+    with ThreadPoolExecutor(6) as pool:
+        kinds = [("GET", META_DATA)] * 4 + [("PUT", TOKEN_PATH), ("POST", PASSWORD)]
+        askers = [pool.submit(keep_asking, *each) for each in kinds]
+        try:
+            for _ in range(8):
+                asked = site.nova.requests
+                wait_until(lambda asked=asked: site.nova.requests > asked + 50, "requests to be served", 60)
+                kill(pid := site.pids("responder")[0], number)
+                wait_until(lambda pid=pid: has_ended(pid), "the responder to end")
+        finally:
+            stopping.set()
+    assert [each.result() for each in askers] == [{200}] * 6
+
+
+@on_one_driver
+def test_a_guest_cannot_pass_itself_off_to_the_responder(site):
+    port, victim = boot(site, policy={"enabled": False}), boot(site)
+    key = site.haproxy.ask(f"@1 get map slots.map {site.port_report(victim)['slots'][victim.addresses[0]]}").split("|")[
+        4
+    ]
+    for forged in ({"X-Doorstep-Guest": key}, {"Connection": "X-Doorstep-Source"}, {"Upgrade": "websocket"}):
+        assert outcome(port.guest, headers=forged) == (403, "enabled")
+    assert raw_outcome(victim.guest, "CONNECT 169.254.169.254:80 HTTP/1.1\r\nHost: 169.254.169.254:80") == 405
 
 
 def test_the_port_overrides_its_network_and_that_the_host(site):
@@ -310,7 +354,7 @@ def test_a_live_migration_keeps_tokens_and_opens_no_window(site):
 @on_one_driver
 def test_the_counters_and_the_log_say_what_a_guard_would_stop(site):
     log, reloads = site.lab.directory / "access.log", site.haproxy_reloads()
-    site.doorstep.configure(access_log=log)
+    site.doorstep.configure({"metadata_policy": {"audit": True}}, access_log=log)
     wait_until(lambda: (site.haproxy_reloads() or 0) > reloads, "the access log", 60)
     port = boot(site, policy={"boot_seconds": 1})
     guest, token = port.guest, token_of(port.guest)
@@ -320,7 +364,7 @@ def test_the_counters_and_the_log_say_what_a_guard_would_stop(site):
         metrics = site.host.run("curl", "-sf", "http://127.0.0.1:9469/metrics").stdout
         found = re.findall(r'^doorstep_policy_(\w+)_requests_total\{\w+="(.*)"\} (\d+)', metrics, re.MULTILINE)
         assert "doorstep_forwarded_connections_total" in metrics
-        assert len(found) == len(Guard) + len(REHEARSED)
+        assert len(found) == len(Guard) + len(AUDITED)
         return {f"{kind} {name}": int(count) for kind, name, count in found}
 
     before = counts()
@@ -330,7 +374,7 @@ def test_the_counters_and_the_log_say_what_a_guard_would_stop(site):
     set_policy(site, port, boot_seconds=1, user_data="boot")
     assert outcome(guest, "/fourth/user_data") == (403, "user_data")
     grown = {name: count - before[name] for name, count in counts().items() if count != before[name]}
-    assert grown == {f"would_stop {each}": 1 for each in REHEARSED} | {"refused user_data": 1}
+    assert grown == {f"would_stop {each}": 1 for each in AUDITED} | {"refused user_data": 1}
 
     wait_until(lambda: "/fourth" in log.read_text(), "the log", 60)
     assert re.findall(r'path="?/(?:first|second|third|fourth).* (refused=.*)', log.read_text()) == [

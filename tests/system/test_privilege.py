@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from doorstep.common.system.responder_control import counters
+from doorstep.hypervisor.responder_control import counters
 from lab.agent import SECRET
 from lab.system import inside, ip, run, wait_until
 from lab.traffic import META_DATA

@@ -148,7 +148,7 @@ def test_with_a_full_disk_ports_and_revocations_still_apply(lab, driver):
     assert not reaches(stays.guest, 7)
     (disk / "filler").unlink()
     wait_until(lambda: not site.troubles(), "the trouble to pass")
-    on_disk = site.state.read("guests.map").decode()
+    on_disk = site.state.read("slots.map").decode()
     assert arrives.instance_id in on_disk and leaves.instance_id not in on_disk
 
 
@@ -249,7 +249,7 @@ def test_a_kill_at_any_step_of_a_reconcile_ends_in_a_correct_host(lab, driver):
     assert who(current.guest) == current.instance_id
 
     def host():
-        entries = site.state.read("guests.map").decode().split()
+        entries = site.state.read("slots.map").decode().split()
         return site.flows(), site.host.vsctl("list-ports", "br-doorstep"), sorted(entries)
 
     survived = host()

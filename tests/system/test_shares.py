@@ -2,7 +2,6 @@
 
 import contextlib
 import http.client
-import re
 import socket
 import time
 
@@ -15,7 +14,7 @@ from lab.greed import ECHO_PORT, WAYS, Scene, get, hold
 from lab.site import Lab
 from lab.system import inside, wait_until
 from lab.usage import pss_mib
-from tests.system.support import echoes, reaches
+from tests.system.support import assert_no_failure_is_logged, echoes, reaches
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +28,7 @@ def scene(shared_scene):
     site = shared_scene.site
     wait_until(lambda: row(site, "metadata", "FRONTEND")["scur"] == "0", "the last test's connections to end", 60)
     yield shared_scene
-    assert not re.search("Traceback|Lua function|imported without root", site.logs())
+    assert_no_failure_is_logged(site.lab)
 
 
 def row(site, proxy, server):
@@ -56,14 +55,6 @@ def test_a_greedy_vm_reaches_a_limit_and_its_neighbour_is_served(scene, way):
             errand()
 
 
-def test_a_deaf_vm_holds_a_quarter_of_the_places_at_nova(scene):
-    with WAYS["never reads its user data"][0](scene):
-        # An answer whose rest fits HAProxy's buffer frees its connection to Nova, but still holds its place.
-        wait_until(lambda: "conn_cur=16" in scene.site.haproxy.ask("@1 show table places"), "its places to be taken")
-        scene.errands()[0]()
-        assert int(row(scene.site, "nova", "nova0")["scur"]) <= 16
-
-
 def test_a_vms_lines_in_the_access_log_are_bounded_and_its_neighbours_are_kept(scene):
     site, dropped = scene.site, ("doorstep_limited_total", {"resource": "access_log"})
     before, began, start = metric(site, *dropped), time.monotonic(), scene.access_log.stat().st_size
@@ -77,10 +68,10 @@ def test_a_vms_lines_in_the_access_log_are_bounded_and_its_neighbours_are_kept(s
 
 
 def test_a_client_that_gives_up_while_it_waits_leaves_no_line_in_haproxys_log(scene):
-    before = scene.site.haproxy.counter("nova_places")
+    before = scene.site.haproxy.counter("delayed")
     with scene.greedy[0].guest.connect(timeout=30) as connection:
-        with WAYS["never reads its user data"][0](scene):
-            wait_until(lambda: scene.site.haproxy.counter("nova_places") > before, "requests to wait")
+        with hold(scene, 140, sending=get("/openstack")):
+            wait_until(lambda: scene.site.haproxy.counter("delayed") > before, "requests to wait")
             connection.sendall(b"GET /openstack HTTP/1.0\r\n\r\n")
             connection.shutdown(socket.SHUT_WR)
         assert connection.recv(100).split()[1] in (b"200", b"429")

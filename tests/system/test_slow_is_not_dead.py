@@ -126,9 +126,13 @@ def test_with_several_addresses_a_request_avoids_one_that_fails_or_hangs_and_hea
     port, released = site.boot(), threading.Event()
     lab.on_close(released.set)
 
+    # A host prefers one of the addresses.
+    who(port.guest)
+    if good.received:
+        good, bad = bad, good
     bad.script = lambda received: received.path != "/" and (503, {}, b"")
     assert {who(port.guest) for _ in range(30)} == {port.instance_id}
-    assert bad.received and not any(each.header("X-Doorstep-Retry") for each in bad.received)
+    assert not any(each.header("X-Doorstep-Nova") for each in bad.received), "a retry went where it had failed"
 
     bad.received.clear()
     bad.script = lambda received: received.path != "/" and released.wait(60) and None

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from doorstep.common.system.responder_control import counters
+from doorstep.hypervisor.responder_control import counters
 from lab.churn import agent_that_only_renews
-from lab.system import has_ended, kill, wait_until
+from lab.system import kill, wait_until
 from lab.traffic import META_DATA
 
 TRUNKS = "/doorstep/v1/trunks"
@@ -122,8 +122,6 @@ def test_without_the_responder_trunk_guests_are_held_and_others_are_served(site)
         with agent_that_only_renews(site):
             [responder] = site.pids("responder")
             kill(responder)
-            # HAProxy 2.6.12 can lose a retry that connects in the moment of the death, as docs/limits.md says.
-            wait_until(lambda: has_ended(responder), "the responder to end")
             refused = pool.submit(parent.guest.request, META_DATA, timeout=30)
             assert ordinary.guest.request(META_DATA).status == 200
             assert parent.guest.request("/openstack/latest/user_data").status == 200

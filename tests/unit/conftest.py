@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
-from doorstep.common.system.state import StateDirectory
+from doorstep.hypervisor.state import StateDirectory
 
 # Seeded, so that a failure repeats, and with no deadline, since speed is the benchmarks' business.
 settings.register_profile(

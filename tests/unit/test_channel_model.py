@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from doorstep.agent.plan.haproxy.syntax import literal
+from doorstep.agent.sources.channels_file import ChannelsFile
 from doorstep.common.config.channels_file import MAX_BYTES, parse_channels_file
 from doorstep.common.contracts import records
 from doorstep.common.errors import InputError
@@ -44,13 +45,19 @@ def test_a_file_is_read():
     "saved",
     [
         codecs.BOM_UTF8 + FILE.replace("\n", "\r\n").encode(),
-        FILE.encode("utf-16"),
         FILE.replace(NETWORK, f" {NETWORK.upper()} ").replace('"tcp"', '"TCP "').replace("port =", "  Port =").encode(),
         FILE.replace("1688\n", '"1688"\n').replace("[channels.", "[Channels.").encode(),
     ],
 )
 def test_a_file_as_people_save_it_reads_the_same(saved):
     assert parse_channels_file(saved) == parse_channels_file(FILE.encode())
+
+
+def test_utf_16_is_refused_by_name_but_a_stored_copy_still_opens(directory):
+    with pytest.raises(InputError, match="save the file as UTF-8"):
+        parse_channels_file(FILE.encode("utf-16"))
+    directory.write("channels.v1.toml", FILE.encode("utf-16"))
+    assert ChannelsFile(directory).channels == parse_channels_file(FILE.encode())
 
 
 def test_a_channel_is_closed_by_default():

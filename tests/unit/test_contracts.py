@@ -10,7 +10,6 @@ from doorstep.agent.reconciler import Outcome
 from doorstep.agent.report import Progress, describe
 from doorstep.common.contracts.identity import Identity
 from doorstep.common.contracts.report import Report, SkippedPort
-from doorstep.common.contracts.table import Update
 from doorstep.common.contracts.troubles import Code
 from doorstep.responder.table import LiveTable
 from tests.unit.support import INSTANCES, SETTINGS, a_listener, a_port, planned, services
@@ -58,14 +57,6 @@ def test_the_first_releases_table_is_read_whole_and_up_to_a_torn_line():
     [document] = table.trunks.values()
     assert [each.segmentation_id for each in document.trunks[0].trunk_details.sub_ports] == [7]
     assert LiveTable.load([b"\xff"]) is LiveTable.load([b"{}"]) is LiveTable.load([]) is None
-
-
-def test_an_update_has_every_key_that_the_first_releases_responder_reads():
-    released = [json.loads(line) for line in (RELEASED / "responder.v1.jsonl").read_bytes().splitlines()]
-    update = json.loads(Update.between(None, planned(a_port())[0].table).encode())
-    assert update["reset"] and update["settings"].keys() >= released[0]["settings"].keys()
-    [guest] = update["guests"].values()
-    assert guest.keys() >= next(each for line in released for each in line.get("guests", {}).values()).keys()
 
 
 def test_an_identity_too_long_for_a_proxy_header_is_left_empty_and_never_cut():

@@ -20,16 +20,10 @@ def seen(is_running=True, **changes):
     return Sighting("hv", "ovn", is_running, host_record.encode(replace(CURRENT, **changes)))
 
 
-def test_a_host_enforces_policies_only_if_its_agent_and_its_extension_can():
-    earlier = json.loads(seen().record)
-    del earlier["policies"]
-    new = seen(policies=True)
-    hosts = (
-        new,
-        new._replace(passes_policies=False),
-        *(new._replace(record=each) for each in (json.dumps(earlier), None, "{")),
-    )
-    expected = ["enforced", "unsupported", "unsupported", "unsupported", "unknown"]
+def test_a_host_that_reports_enforces_policies():
+    released = json.dumps(json.loads(seen().record) | {"policies": True})
+    hosts = (seen(), *(seen()._replace(record=each) for each in (released, None, "{")))
+    expected = ["enforced", "enforced", "unsupported", "unknown"]
     assert [describe_host(each, WANTED)["metadata_policy"] for each in hosts] == expected
 
 
@@ -74,5 +68,5 @@ def test_a_record_always_fits_and_never_breaks_the_ovs_agents_report():
     assert describe_host(worst, WANTED)["channels"] == "behind"
     for taken in range(0, 4080, 20):
         assert len(json.dumps(extended({"a": "x" * taken}, worst.record, True))) <= 4095
-    assert extended({}, worst.record, True) == {"doorstep": {"running": True, "record": worst.record, "policies": True}}
+    assert extended({}, worst.record, True) == {"doorstep": {"running": True, "record": worst.record}}
     assert extended({}, None, False) == {}

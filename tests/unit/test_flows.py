@@ -2,7 +2,8 @@
 
 import pytest
 
-from doorstep.agent.plan import flows, steering
+from doorstep.agent.plan.flows import direct as flows
+from doorstep.agent.plan.flows import steering
 from doorstep.agent.plan.nics import claim_of, plan_nics
 from doorstep.agent.plan.slots import Slot
 from doorstep.agent.snapshot import Skipped

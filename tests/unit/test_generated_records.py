@@ -18,8 +18,8 @@ from doorstep.common.contracts.identity import MapEntry
 from doorstep.common.errors import InputError
 from doorstep.common.model.cache import PortCache
 from doorstep.common.model.switch import Switch
-from doorstep.common.system import netns
-from doorstep.common.system.haproxy_master import map_lines
+from doorstep.hypervisor import netns
+from doorstep.hypervisor.haproxy_master import map_lines
 from tests.unit.strategies import mutations_of
 from tests.unit.support import INSTANCES, TAPS, a_listener, planned, services
 from tests.unit.test_sources import LOCALPORT, row
@@ -65,7 +65,7 @@ def check_with_haproxy(plan):
     netns.DIRECTORY.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as folder, tempfile.NamedTemporaryFile(dir=netns.DIRECTORY) as namespace:
         config = proxy_config(plan.services, Environment(Path(namespace.name).name, True, 1, 1, 1024))
-        maps = {paths.GUESTS_MAP: plan.guests_map, paths.GRANTS_MAP: plan.table.grants}
+        maps = {paths.SLOTS_MAP: plan.slots_map, paths.GRANTS_MAP: plan.table.grants}
         files = {name: "".join(map_lines(entries)).encode() for name, entries in maps.items()}
         for name, content in {**files, **config.files, paths.HAPROXY_CONFIG: config.text.encode()}.items():
             Path(folder, name).write_bytes(content)
@@ -82,7 +82,7 @@ def test_every_port_that_neutron_accepts_is_served_and_its_plan_is_taken(driver,
     assert isinstance(port, Port), port.reason
     plan, _ = planned(port, offered=services(a_listener(projects=[project])))
     assert plan.ports["port0"].flows
-    assert {MapEntry.decode(each).address for each in plan.guests_map.values()} > set(port.addresses)
+    assert {MapEntry.decode(each).address for each in plan.slots_map.values()} > set(port.addresses)
     check_with_ovs_ofctl(plan)
     check_with_haproxy(plan)
 

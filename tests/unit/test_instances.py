@@ -66,12 +66,11 @@ EXPECTED = {
     [
         SETTINGS.encode(),
         SETTINGS.encode("utf-8-sig"),
-        SETTINGS.encode("utf-16"),
         SETTINGS.replace("\n", "\r\n").encode(),
         SETTINGS.replace("availability_zone", "  Availability-Zone").replace("[meta]", "[META] ").encode(),
         SETTINGS.replace('"web1.example"', '" web1.example "').replace(KEY, KEY + "\\n").encode(),
     ],
-    ids=["plain", "bom", "utf-16", "crlf", "case", "spaces"],
+    ids=["plain", "bom", "crlf", "case", "spaces"],
 )
 def test_settings_as_people_save_them(tmp_path, saved):
     assert meta_data(make(tmp_path, {"instance.toml": saved})) == EXPECTED

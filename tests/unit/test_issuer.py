@@ -153,11 +153,11 @@ def test_a_placement_file_works_as_people_save_it(tmp_path):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("", "must have instances"),
-        ("instances = 1", "must be a table"),
-        ('[instances.vm]\nhost = "hv1"', "must have host and project_id"),
-        ('[instances.vm]\nhots = "hv1"\nproject_id = "p"', "did you mean 'host'"),
-        ('[instances.vm]\nhost = 1\nproject_id = "p"', "must each be a string"),
+        ("", "missing required field `instances`"),
+        ("instances = 1", "Expected `object`, got `int`"),
+        ('[instances.vm]\nhost = "hv1"', "instance vm: .*missing required field `project_id`"),
+        ('[instances.vm]\nhots = "hv1"\nproject_id = "p"', "unknown field `hots`"),
+        ('[instances.vm]\nhost = 1\nproject_id = "p"', "Expected `str`, got `int` - at `..host`"),
         ('[instances.vm]\nhost = "hv1"\nproject_id = "p:instance:x"', "project_id 'p:instance:x'"),
         ("#" * 2**22 + "\n", "larger than 4 MiB"),
     ],

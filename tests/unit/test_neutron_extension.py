@@ -4,7 +4,7 @@ from importlib import metadata
 
 import pytest
 
-from doorstep.neutron import releases
+from doorstep.neutron import internals
 from doorstep.neutron.l2.hold import Hold
 
 
@@ -41,4 +41,9 @@ def test_a_port_without_a_device_neither_holds_nor_frees_its_batch(times_out):
 )
 def test_which_releases_are_refused(monkeypatch, version, is_refused):
     monkeypatch.setattr(metadata, "version", {"neutron": version}.get)
-    assert (version in (releases.refusal() or "")) == is_refused
+    assert (version in (internals.refusal(()) or "")) == is_refused
+
+
+def test_a_part_of_neutron_that_has_gone_is_named(monkeypatch):
+    monkeypatch.setattr(metadata, "version", {"neutron": "31.0.0"}.get)
+    assert "json:JSONDecoder.gone, which Neutron 31.0.0" in internals.refusal(("json:loads", "json:JSONDecoder.gone"))

@@ -6,8 +6,8 @@ import pytest
 
 from doorstep.agent.health import nova_watch
 from doorstep.common.contracts.troubles import Code, Trouble
-from doorstep.common.health import nova
-from doorstep.common.health.nova import Instance
+from doorstep.health import nova
+from doorstep.health.nova import Instance
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def host(monkeypatch):
         return [
             {"pxname": "nova", "svname": "nova0", "hrsp_4xx": str(host.errors)},
             {"pxname": "nova", "svname": "BACKEND", "stot": str(host.asked + host.guests_requests)},
-            {"pxname": "nova_again", "svname": "FRONTEND", "req_tot": str(host.asked)},
+            {"pxname": "from_probes", "svname": "FRONTEND", "req_tot": str(host.asked)},
         ]
 
     def check_nova(_directory, _nova, ports, _statistics):

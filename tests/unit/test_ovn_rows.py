@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from doorstep.agent.sources.ovn.bindings import read_row
-from doorstep.common.ovsdb.framing import Splitter
+from doorstep.hypervisor.ovsdb.internals import Splitter
 from tests.unit.strategies import json_values, mutations_of
 
 MAC, PAIR = "fa:16:3e:00:00:09", "00:00:5e:00:01:01"

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from doorstep.common.system.ownership import only_root_controls, open_log
+from doorstep.hypervisor.ownership import only_root_controls, open_log
 
 OTHER = 1
 

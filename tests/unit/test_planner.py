@@ -98,7 +98,7 @@ class Host(RuleBasedStateMachine):
         wanted_flows = [flow for group in fresh.flows.values() for flow in group]
         assert len({flow.match for flow in wanted_flows}) == len(wanted_flows)
         assert self.flows == {flow.match: (flow.cookie, flow.actions) for flow in wanted_flows}
-        assert self.map == fresh.guests_map
+        assert self.map == fresh.slots_map
         assert Table(table.settings, table.guests, table.trunks, table.channels, table.grants) == fresh.table
         assert table.slots.keys() == {slot.number for each in fresh.ports.values() for slot in each.slots}
 
@@ -118,7 +118,7 @@ class Host(RuleBasedStateMachine):
         for flow in gone:
             del self.flows[flow.match]
         self.flows |= {flow.match: (flow.cookie, flow.actions) for flow in come}
-        old, new = difference(before.guests_map if before else {}, after.guests_map)
+        old, new = difference(before.slots_map if before else {}, after.slots_map)
         self.map = {key: value for key, value in self.map.items() if key not in old} | new
         update = Update.decode(Update.between(before.table if before else None, after.table).encode())
         self.table = self.table or LiveTable(update)

@@ -9,17 +9,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from doorstep.agent.host.memory import Memory
+from doorstep.agent.sources.memory import Memory
 from doorstep.common.config.loader import ConfigSource
 from doorstep.common.contracts import paths, records
 from doorstep.common.contracts.guards import PortPolicy
-from doorstep.common.contracts.identity import MapEntry
 from doorstep.common.contracts.records import PortFacts
 from doorstep.common.errors import InputError
 from doorstep.common.model import policy
 from doorstep.common.model.switch import Interface, Switch
-from doorstep.common.system.haproxy_master import map_lines
-from doorstep.common.system.state import StateDirectory
+from doorstep.hypervisor.haproxy_master import map_lines
+from doorstep.hypervisor.state import StateDirectory
 from doorstep.neutron.l2.policies import Policies, with_policies
 from tests.unit.support import INSTANCES, a_port, planned, services
 
@@ -38,7 +37,7 @@ def test_any_object_is_refused_by_name_or_reaches_the_map_as_plain_text(written)
     except InputError as error:
         assert omissions and any(key in str(error) or repr(key) in str(error) for key in written)
     assert records.decode_facts(records.encode_facts(replace(FACTS, policy=usable))).policy == usable
-    assert all(map_lines(planned(a_port(policy=usable))[0].guests_map))
+    assert all(map_lines(planned(a_port(policy=usable))[0].slots_map))
 
 
 @pytest.mark.parametrize("value", [True, 1.0, "1.0", -1, 65, "", [1], "9" * 5000])
@@ -70,32 +69,25 @@ def test_a_wrong_option_is_refused_with_its_line(tmp_path, line, complaint):
         ConfigSource([file]).load()
 
 
-def test_facts_without_a_policy_are_as_the_first_release_wrote_them():
-    assert (
-        not {"policy", "network_policy", "awaits_policy", "arriving"} & json.loads(records.encode_facts(FACTS)).keys()
-    )
-
-
 def test_a_token_key_is_the_instances_own_and_no_signature():
     def entry(port, **options):
-        return MapEntry.decode(next(iter(planned(port, offered=services(**options))[0].guests_map.values())))
+        return planned(port, offered=services(**options))[0].ports[port.port_id].entry
 
     own = entry(a_port(0))
-    assert entry(a_port(1, instance_id=INSTANCES[0])).token_key == own.token_key
+    assert entry(a_port(1, instance_id=INSTANCES[0])).token_keys == own.token_keys
     others = entry(a_port(1)), entry(a_port(0, project_id="q")), entry(a_port(0), secret="other")
-    assert own.token_key not in " ".join([own.signature, *(each.token_key for each in others)])
+    assert own.token_keys[0] not in " ".join([*own.signatures, *(each.token_keys[0] for each in others)])
 
 
 def test_the_extension_never_lets_a_port_be_served_ahead_of_its_policy():
     strict = (("enabled", False),)
-    answer, old_plugin = Policies({"port"}, {"network": records.encode_policy(strict)}), Policies({"port"}, None)
+    answer, no_answer = Policies({"port"}, {"network": records.encode_policy(strict)}), Policies((), {})
     waiting = with_policies(FACTS, None, Policies({"another"}, {}), has_plugin=True)
-    assert waiting.awaits_policy and with_policies(FACTS, waiting, Policies(), has_plugin=True).awaits_policy
+    assert waiting.awaits_policy and with_policies(FACTS, waiting, no_answer, has_plugin=True).awaits_policy
     known = with_policies(FACTS, waiting, answer, has_plugin=True)
-    assert known == replace(FACTS, network_policy=strict)
-    assert {with_policies(FACTS, known, each, has_plugin=True) for each in (Policies(), old_plugin)} == {known}
+    assert known == with_policies(FACTS, known, no_answer, has_plugin=True) == replace(FACTS, network_policy=strict)
     assert with_policies(FACTS, known, Policies({"port"}, {}), has_plugin=True) == FACTS
-    assert with_policies(FACTS, waiting, old_plugin, True) == with_policies(FACTS, None, Policies(), False) == FACTS
+    assert with_policies(FACTS, None, no_answer, has_plugin=False) == FACTS
 
 
 class Host:
@@ -106,7 +98,7 @@ class Host:
         self.directory.create()
         self.local = SimpleNamespace(rows={"Port": {}})
         self.restart()
-        monkeypatch.setattr("doorstep.agent.host.memory.time.time", lambda: self.now - 1)
+        monkeypatch.setattr("doorstep.agent.sources.memory.time.time", lambda: self.now - 1)
 
     def restart(self):
         self.memory = Memory(self.directory, self.local)
@@ -158,7 +150,7 @@ def test_the_hosts_key_outlasts_its_reboot_and_windows_do_not(host, tmp_path, mo
     host.at(10, (0, 100, {}))
     first = secret()
     (tmp_path / "boot_id").write_text("later")
-    monkeypatch.setattr("doorstep.agent.host.memory._HOST_BOOT", tmp_path / "boot_id")
+    monkeypatch.setattr("doorstep.agent.sources.memory._HOST_BOOT", tmp_path / "boot_id")
     host.restart()
     assert (host.at(20, (0, 100, {})), secret()) == ([20], first)
     host.directory.write(paths.GUARDS_MEMORY, b"\xff{")

@@ -8,7 +8,7 @@ from doorstep.agent.host.proxy import Proxy
 from doorstep.agent.plan.haproxy.config import ProxyConfig
 from doorstep.common.contracts import paths
 from doorstep.common.errors import HostError
-from doorstep.common.system.haproxy_master import Master, Processes
+from doorstep.hypervisor.haproxy_master import Master, Processes
 
 
 @pytest.fixture
@@ -22,15 +22,15 @@ def proxy(directory):
 
 def set_guests(proxy, **entries):
     proxy.master.reset_mock()
-    proxy.set_maps({paths.GUESTS_MAP: entries, paths.GRANTS_MAP: {}})
+    proxy.set_maps({paths.SLOTS_MAP: entries, paths.GRANTS_MAP: {}})
 
 
 def test_a_known_worker_gets_the_edit_and_an_unknown_one_the_whole_map(proxy, directory):
     proxy.master.processes.return_value = Processes(1, 1, 11, (10,))
     set_guests(proxy, a="1", b="2")
-    proxy.master.edit_map.assert_any_call(10, paths.GUESTS_MAP, {}, {"b": "2"})
-    proxy.master.replace_map.assert_any_call(11, paths.GUESTS_MAP, {"a": "1", "b": "2"})
-    assert proxy.has_maps and directory.read(paths.GUESTS_MAP) == b"a 1\nb 2\n"
+    proxy.master.edit_map.assert_any_call(10, paths.SLOTS_MAP, {}, {"b": "2"})
+    proxy.master.replace_map.assert_any_call(11, paths.SLOTS_MAP, {"a": "1", "b": "2"})
+    assert proxy.has_maps and directory.read(paths.SLOTS_MAP) == b"a 1\nb 2\n"
     set_guests(proxy, a="1", b="2")
     assert proxy.master.mock_calls == []
 
@@ -39,9 +39,9 @@ def test_after_a_failed_edit_nothing_is_confirmed_until_the_worker_has_whole_map
     proxy.master.edit_map.side_effect = HostError("refused")
     with pytest.raises(HostError):
         set_guests(proxy, b="2")
-    assert not proxy.has_maps and directory.read(paths.GUESTS_MAP) == b"b 2\n"
+    assert not proxy.has_maps and directory.read(paths.SLOTS_MAP) == b"b 2\n"
     set_guests(proxy, b="2")
-    proxy.master.replace_map.assert_any_call(10, paths.GUESTS_MAP, {"b": "2"})
+    proxy.master.replace_map.assert_any_call(10, paths.SLOTS_MAP, {"b": "2"})
     assert proxy.has_maps
 
 

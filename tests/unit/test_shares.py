@@ -8,7 +8,7 @@ import pytest
 from doorstep.agent.plan import shares
 from doorstep.agent.plan.retirement import MOST_OLD_WORKERS, OLD_WORKERS_PER_VM, workers_to_end
 from doorstep.agent.sources import names
-from doorstep.common.system.state import StateDirectory
+from doorstep.hypervisor.state import StateDirectory
 from doorstep.responder import retries
 from doorstep.responder.udp.backends import SILENCE_SECONDS, Pool
 from lab.system import wait_until

@@ -13,7 +13,7 @@ from doorstep.common.contracts import records
 from doorstep.common.contracts.devices import BridgePort, MetadataPort
 from doorstep.common.model.cache import PortCache
 from doorstep.common.model.switch import OWNER_KEY, Interface, Switch
-from doorstep.common.ovsdb.local import read_switch
+from doorstep.hypervisor.ovsdb.local import read_switch
 from tests.unit.support import INSTANCES, planned
 
 HERE, THERE = 1, 2

@@ -7,7 +7,7 @@ import pytest
 
 from doorstep.agent.host import watchdog
 from doorstep.common.errors import HostError
-from doorstep.common.system.daemons import RESPONDER
+from doorstep.hypervisor.daemons import RESPONDER
 
 
 @pytest.mark.parametrize(

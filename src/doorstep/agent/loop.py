@@ -6,23 +6,25 @@ import os
 import select
 import signal
 import time
-from collections.abc import Iterable
 
 import ovs.poller
 from msgspec.structs import replace
 
 from doorstep.agent import report, sources
 from doorstep.agent.health.bridge_record import BridgeRecord
+from doorstep.agent.health.chassis_record import ChassisRecord
 from doorstep.agent.health.monitor import Monitor
+from doorstep.agent.health.nova_checks import NovaChecks
 from doorstep.agent.health.unserved_watch import UnservedWatch
 from doorstep.agent.host import watchdog
-from doorstep.agent.host.memory import Memory
 from doorstep.agent.host.relocation import needs_spare, relocate, use_spare
 from doorstep.agent.metrics import Metrics
 from doorstep.agent.reconciler import Outcome, Reconciler
 from doorstep.agent.snapshot import Services, Snapshot
 from doorstep.agent.sources.choice import Choice, choose
 from doorstep.agent.sources.inputs import Inputs
+from doorstep.agent.sources.memory import Memory
+from doorstep.agent.sources.ovn.source import OvnSource
 from doorstep.agent.systemd import Notifier
 from doorstep.common.config.loader import ConfigSource
 from doorstep.common.contracts import lease, paths
@@ -32,16 +34,16 @@ from doorstep.common.contracts.troubles import Code, Trouble
 from doorstep.common.errors import HostError, InputError
 from doorstep.common.model import text
 from doorstep.common.model.switch import Switch
-from doorstep.common.ovsdb import database, southbound
-from doorstep.common.ovsdb.local import LocalDatabase
-from doorstep.common.system import commands, daemons, links, stock_agent
-from doorstep.common.system.state import StateDirectory
+from doorstep.health.tracker import Tracker
+from doorstep.hypervisor import commands, daemons, links, stock_agent
+from doorstep.hypervisor.haproxy_master import Master
+from doorstep.hypervisor.ovsdb import internals, southbound
+from doorstep.hypervisor.ovsdb.local import LocalDatabase
+from doorstep.hypervisor.state import StateDirectory
 
 LOG = logging.getLogger(__name__)
 # Files and processes are looked at, and a failed step is tried again, this often.
 TICK_SECONDS = 0.2
-# Starting up and reconnecting pass through trouble, which is logged only if it lasts.
-_GRACE_SECONDS = 1.0
 _FOLDER_SECONDS = 1.0
 
 
@@ -66,21 +68,23 @@ class Agent:
             raise HostError(f"{self._stock} is serving this host; stop it, or see `doorstep takeover --help`")
         if is_serving and not self._directory.stored.is_dir():
             LOG.warning("%s has been lost, and with it all that was stored there", self._directory.stored)
-        relocate(self._directory, settings, user.pw_uid)
+        relocate(self._directory, user.pw_uid)
         use_spare(self._directory)
         self._directory.create()
         self._lock = self._directory.acquire("agent")
         self._wakeups, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        self._inputs = Inputs(config, settings, self._directory, self._wake)
-        database.use_resolver(self._inputs.names.first_address)
+        checks, self._tracker = NovaChecks(Master(self._directory)), Tracker()
+        self._inputs = Inputs(config, settings, self._directory, self._wake, lambda: checks.failing)
+        internals.use_resolver(self._inputs.names.first_address)
         self._inputs.extra_names += southbound.host_names([settings.ovsdb])
         self._local = LocalDatabase(settings.ovsdb)
         self._reconciler = Reconciler(settings, self._directory, self._local.database, user)
         self._memory = Memory(self._directory, self._local.database)
         self.progress = report.Progress(settings)
-        self._monitor, self._unserved = Monitor(lambda: self.progress), UnservedWatch()
-        self._bridge_record = BridgeRecord(self._local.database)
-        self._metrics = Metrics(lambda: self.progress, self._monitor.nova.check)
+        self._monitor = Monitor(lambda: self.progress, self._tracker, checks)
+        self._unserved = UnservedWatch(self._tracker)
+        self._bridge_record, self._chassis_record = BridgeRecord(self._local.database), ChassisRecord(self._directory)
+        self._metrics = Metrics(lambda: self.progress, self._monitor.examine)
         self._saver, self._notifier = report.Saver(self._directory), Notifier()
         self._has_switch = False
         self._source: sources.Source | None = None
@@ -92,7 +96,6 @@ class Agent:
         self._applied: tuple[Snapshot | None, Switch | None, Services | None] = None, None, None
         self._outcome = Outcome()
         self._tick_due = self._folder_due = 0.0
-        self._first_seen: dict[str, float] = {}
         self._logged: set[str] = set()
         self._stopping = False
 
@@ -184,8 +187,11 @@ class Agent:
         # While a stock agent has a part in serving, the liveness keys are that agent's.
         is_shared = self._in_takeover or self._held_by_stock_agent() or Code.STOCK_AGENT in verdict.codes
         alive = None if is_shared or not self._outcome.plan else verdict.healthy and not self._stopping
-        self._source.announce(verdict.record, alive, self._stopping)
-        if self._source.driver == "ovs":
+        if isinstance(self._source, OvnSource):
+            listed = alive if self._inputs.settings.southbound.report_liveness else None
+            with self._source.lock:
+                self._chassis_record.write(self._source.database, verdict.record, listed, self._stopping, switch)
+        else:
             self._bridge_record.write(verdict.record, switch)
 
     def _is_takeover_running(self) -> bool:
@@ -216,7 +222,7 @@ class Agent:
         try:
             choice = choose(settings, switch)
             if self._source is None:
-                self._source, self._choice = choice.open(settings, self._directory), choice
+                self._source, self._choice = choice.open(settings), choice
                 self._inputs.extra_names += southbound.host_names(choice.remotes)
                 LOG.info("%s", choice)
         except InputError as error:
@@ -263,17 +269,11 @@ class Agent:
         summary = troubles[0].message if troubles else f"ports served: {self._outcome.served}"
         self._notifier.update(self._outcome.is_complete, summary)
         skipped = self._outcome.plan.skipped.values() if self._outcome.plan else ()
-        self._warn_once(
-            lasting=[trouble.message for trouble in troubles],
-            at_once=[
-                f"port {text.shown(each.port_id)} is not served: {each.reason}" for each in skipped if not each.waiting
-            ],
-        )
+        due = {f"port {text.shown(each.port_id)} is not served: {each.reason}" for each in skipped if not each.waiting}
+        # A port's trouble has had its grace already.
+        self._warn_once(due.union(self._tracker.lasting("loop", dict.fromkeys(each.message for each in troubles))))
 
-    def _warn_once(self, lasting: Iterable[str], at_once: Iterable[str]) -> None:
-        now = time.monotonic()
-        self._first_seen = {message: self._first_seen.get(message, now) for message in lasting}
-        due = {*at_once, *(message for message, since in self._first_seen.items() if now - since >= _GRACE_SECONDS)}
+    def _warn_once(self, due: set[str]) -> None:
         for message in sorted(due - self._logged):
             LOG.warning("%s", message)
         self._logged = due

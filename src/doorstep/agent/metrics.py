@@ -14,14 +14,13 @@ from prometheus_client.registry import Collector
 
 from doorstep import __version__
 from doorstep.agent import report
-from doorstep.agent.plan.haproxy import issuer
-from doorstep.agent.plan.haproxy.limits import COUNTED
 from doorstep.agent.reconciler import Outcome
-from doorstep.common.contracts.guards import REHEARSED, Guard
+from doorstep.common.contracts import proxy
+from doorstep.common.contracts.guards import AUDITED, Guard
 from doorstep.common.contracts.report import ChannelReport, Status
 from doorstep.common.errors import HostError
-from doorstep.common.health import frames
-from doorstep.common.health.examination import Examination, NovaCheck
+from doorstep.health import frames
+from doorstep.health.examination import Examination
 
 LOG = logging.getLogger(__name__)
 _BIND_AGAIN_SECONDS, _CLIENT_SECONDS = 30.0, 3.0
@@ -31,9 +30,9 @@ Samples = Iterable[Sequence[Any]]
 
 
 class Metrics(Collector):
-    def __init__(self, current: Callable[[], report.Progress], check_nova: NovaCheck) -> None:
+    def __init__(self, current: Callable[[], report.Progress], examine: Callable[[], Examination]) -> None:
         self.last_turn = time.monotonic()
-        self._current, self._check_nova = current, check_nova
+        self._current, self._examine = current, examine
         self._ready: set[str] = set()
         self._pending_since: dict[str, float] = {}
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -84,7 +83,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         progress = self._current()
-        seen = Examination(progress.settings, lambda: report.describe(self._current()), self._check_nova)
+        seen = self._examine()
         yield from _health(seen.status)
         idle = time.monotonic() - self.last_turn
         yield _gauge("loop_age_seconds", "Time since the agent's loop last turned.", [], [[idle]])
@@ -108,7 +107,7 @@ def _health(status: Status) -> Iterator[Metric]:
 
 
 def _traffic(seen: Examination) -> Iterator[Metric]:
-    names = {"metadata": ("metadata", "80")} | {each.listener: _labels(each) for each in seen.status.channels}
+    names = {proxy.METADATA: ("metadata", "80")} | {each.listener: _labels(each) for each in seen.status.channels}
     fronts = [(names[r["pxname"]], r) for r in seen.statistics if r["svname"] == "FRONTEND" and r["pxname"] in names]
     labels = ["channel", "port"]
     answers = [
@@ -122,7 +121,7 @@ def _traffic(seen: Examination) -> Iterator[Metric]:
     volumes = [(*n, way, r[key]) for n, r in fronts for way, key in (("from_guests", "bin"), ("to_guests", "bout"))]
     yield _counter("bytes", "Bytes carried over TCP.", [*labels, "direction"], volumes)
 
-    names["nova" if seen.status.nova else "responder"] = names.pop("metadata")
+    names[proxy.NOVA if seen.status.nova else proxy.RESPONDER] = names.pop(proxy.METADATA)
     backs = [(names[r["pxname"]], r) for r in seen.statistics if r["svname"] == "BACKEND" and r["pxname"] in names]
     phases = (("queue", "qtime"), ("connect", "ctime"), ("response", "rtime"))
     times = [(*name, phase, int(row[key] or 0) / 1000) for name, row in backs for phase, key in phases]
@@ -131,7 +130,7 @@ def _traffic(seen: Examination) -> Iterator[Metric]:
     tokens = [(kind, r[f"hrsp_{kind}"]) for r in seen.statistics if _is_issuer(r) for kind in ("2xx", "4xx", "5xx")]
     yield _counter("identity_requests", "Requests for the issuer, by class of status.", ["status"], tokens)
     with contextlib.suppress(HostError):
-        waits = [[seen.master.counter("lease_waits")]]
+        waits = [[seen.master.counter("lease_waits") + (seen.counters.lease_waits if seen.counters else 0)]]
         yield _counter("lease_waits", "Requests and connections that waited for the lease.", [], waits)
     with contextlib.suppress(HostError):
         throttled = [(action, seen.master.counter(action)) for action in ("delayed", "refused")]
@@ -139,7 +138,7 @@ def _traffic(seen: Examination) -> Iterator[Metric]:
 
 
 def _is_issuer(row: dict[str, str]) -> bool:
-    return (row["pxname"], row["svname"]) == (issuer.BACKEND, "BACKEND")
+    return (row["pxname"], row["svname"]) == (proxy.ISSUER, "FRONTEND")
 
 
 def _dropped(rundir: Path) -> Iterator[Metric]:
@@ -149,8 +148,9 @@ def _dropped(rundir: Path) -> Iterator[Metric]:
 
 
 def _guards(seen: Examination, rundir: Path) -> Iterator[Metric]:
-    with contextlib.suppress(HostError):
-        refused, would = ([(each, seen.master.counter(each.counter)) for each in kind] for kind in (Guard, REHEARSED))
+    if counters := seen.counters:
+        refused = [(each, counters.refused.get(each)) for each in Guard]
+        would = [(each, counters.would_stop.get(each)) for each in AUDITED]
         yield _counter("policy_refused_requests", "Requests that a guard refused.", ["guard"], refused)
         yield _counter("policy_would_stop_requests", "Served requests that a setting would stop.", ["setting"], would)
     with contextlib.suppress(HostError):
@@ -185,9 +185,10 @@ def _responder(seen: Examination) -> Iterator[Metric]:
 
 
 def _limits(seen: Examination, progress: report.Progress) -> Iterator[Metric]:
-    counts = dict(progress.limited) | (seen.counters.limited if seen.counters else {})
+    counts: dict[str, int] = dict.fromkeys(proxy.Resource, 0)
+    counts |= dict(progress.limited) | (seen.counters.limited if seen.counters else {})
     with contextlib.suppress(HostError):
-        counts |= {resource: seen.master.counter(resource) for resource in COUNTED}
+        counts |= {resource: seen.master.counter(resource) for resource in proxy.LIMITED_BY_HAPROXY}
     yield _counter("limited", "Times that a shared resource was at a limit.", ["resource"], counts.items())
     yield _gauge("old_workers", "HAProxy workers that live on after a reload.", [], [[progress.old_workers]])
 

@@ -27,12 +27,10 @@ from doorstep.agent.host.lease import Lease
 from doorstep.agent.host.proxy import Proxy
 from doorstep.agent.host.responder import Responder
 from doorstep.agent.plan.entries import key_of
-from doorstep.agent.plan.flows import FlowGroups
-from doorstep.agent.plan.haproxy.checks import steady_entries
+from doorstep.agent.plan.flows.syntax import FlowGroups
 from doorstep.agent.plan.haproxy.syntax import Environment
 from doorstep.agent.plan.host import Plan, plan_host
 from doorstep.agent.plan.plugs import owners_in, plugs_of, slot_records
-from doorstep.agent.plan.policies import alias_entries
 from doorstep.agent.plan.revocation import Connection, forbidden, reassigned_ports
 from doorstep.agent.plan.slots import SlotPool
 from doorstep.agent.snapshot import Port, Services, Skipped, Snapshot, identities_of
@@ -40,16 +38,15 @@ from doorstep.common.config.settings import Settings
 from doorstep.common.contracts import paths, records
 from doorstep.common.contracts.devices import BRIDGE, GATEWAY_PORT, OUTER_PATCH
 from doorstep.common.contracts.grants import without
-from doorstep.common.contracts.lease import exemption
 from doorstep.common.contracts.troubles import Code, Trouble
 from doorstep.common.errors import HostError
 from doorstep.common.model.cache import PortCache
 from doorstep.common.model.switch import Switch
-from doorstep.common.ovsdb import bridge
-from doorstep.common.ovsdb.database import Database
-from doorstep.common.system import daemons
-from doorstep.common.system.gateway import Gateway
-from doorstep.common.system.state import StateDirectory
+from doorstep.hypervisor import daemons
+from doorstep.hypervisor.gateway import Gateway
+from doorstep.hypervisor.ovsdb import bridge
+from doorstep.hypervisor.ovsdb.database import Database
+from doorstep.hypervisor.state import StateDirectory
 
 _DRAIN_SECONDS = 10.0
 _AUDIT_SECONDS = 30.0
@@ -124,7 +121,7 @@ class Reconciler:
         if self._was_restoring and not switch.is_restoring:
             for table in (self._flows, *self._steering.values()):
                 table.close()
-        self._was_restoring, workers = switch.is_restoring, (self.proxy.daemon.starts, self.proxy.reloads)
+        self._was_restoring, workers = switch.is_restoring, self._generation()
         with self._step(Code.GATEWAY):
             self._devices.ensure_gateway()
         if self._slots is None:
@@ -142,7 +139,7 @@ class Reconciler:
             self._devices.add_ports(plan.switch_ports)
         routing = self._beside.submit(self.gateway.set_routes, plan.routes)
         self._publish_identities(plan)
-        if workers != (self.proxy.daemon.starts, self.proxy.reloads):
+        if workers != self._generation():
             self.lease.renew_now()
         with self._step(Code.SWITCH):
             self._store_in_rows(plan, switch, snapshot.remembered.records)
@@ -195,6 +192,10 @@ class Reconciler:
             yield
         except (HostError, OSError) as error:
             self._troubles.append(Trouble(code, str(error)))
+
+    def _generation(self) -> tuple[int, ...]:
+        """This changes with each new process that needs a lease."""
+        return self.proxy.daemon.starts, self.proxy.reloads, self.responder.daemon.starts
 
     def _plan(self, snapshot: Snapshot, switch: Switch, services: Services, slots: SlotPool) -> Plan:
         """A plug takes several passes. In most, a guest's interface or a skipped port is all that has changed."""
@@ -255,11 +256,13 @@ class Reconciler:
 
     def _publish_identities(self, plan: Plan) -> None:
         # The responder goes first, so that it has a guest's trunks before HAProxy sends it the guest.
-        has_udp = False
+        has_table = False
         with self._step(Code.RESPONDER):
             self.responder.set_table(plan.table)
-            has_udp = any(each.protocol == "udp" and each.needs_lease for each in plan.table.channels.values())
-        self.lease.is_for_responder = has_udp
+            has_table = True
+        if has_table and not self.lease.is_for_responder:
+            self.lease.renew_now()
+        self.lease.is_for_responder = has_table
         loaded = self.proxy.loaded
         # No guest gets a channel in the form that it had while nobody here used it.
         closed = loaded.outdated(plan.proxy, plan.used_channels - self._open_channels) if loaded else set()
@@ -280,11 +283,9 @@ class Reconciler:
             self._troubles.append(Trouble(Code.STATE_UNWRITABLE, "HAProxy's or the responder's files are not current"))
 
     def _set_maps(self, plan: Plan, closed: set[str]) -> None:
-        self._open_channels, settings = plan.used_channels - closed, plan.services.settings
-        grants = without(plan.table.grants, closed) | alias_entries(settings)
-        grants |= steady_entries(settings, self._open_channels)
-        grants |= {exemption(name): "1" for name in self._open_channels if not plan.table.channels[name].needs_lease}
-        self.proxy.set_maps({paths.GUESTS_MAP: plan.guests_map, paths.GRANTS_MAP: grants})
+        self._open_channels = plan.used_channels - closed
+        grants = without(plan.grants_map, closed) if closed else plan.grants_map
+        self.proxy.set_maps({paths.SLOTS_MAP: plan.slots_map, paths.GRANTS_MAP: grants})
 
     def _install_flows(self, plan: Plan, switch: Switch) -> tuple[frozenset[str], dict[str, str]]:
         """Return the ports that are not served, and the switch's reason for each whose flows it refused."""

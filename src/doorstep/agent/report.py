@@ -24,7 +24,7 @@ from doorstep.common.contracts.troubles import Trouble
 from doorstep.common.errors import HostError
 from doorstep.common.model.addresses import slot_prefix
 from doorstep.common.model.switch import Switch
-from doorstep.common.system.state import StateDirectory
+from doorstep.hypervisor.state import StateDirectory
 
 LOG = logging.getLogger(__name__)
 # The report is saved in a pause between changes, so that it delays no port.

@@ -7,8 +7,8 @@ from doorstep.common.config.loader import ConfigSource
 from doorstep.common.contracts import paths
 from doorstep.common.errors import InputError
 from doorstep.common.model import text
-from doorstep.common.system.passwords import Passwords
-from doorstep.common.system.state import StateDirectory
+from doorstep.hypervisor.passwords import Passwords
+from doorstep.hypervisor.state import StateDirectory
 
 
 def show(source: ConfigSource, arguments: argparse.Namespace) -> int:

@@ -11,12 +11,12 @@ from doorstep.common.contracts import records
 from doorstep.common.contracts.records import FACTS_KEY, READY_KEY, PortFacts
 from doorstep.common.contracts.report import Report
 from doorstep.common.errors import HostError, InputError
-from doorstep.common.health import agent_report
 from doorstep.common.model import policy, text
 from doorstep.common.model.switch import Interface, Switch
-from doorstep.common.ovsdb.database import edit_map, is_row
-from doorstep.common.ovsdb.local import LocalDatabase
-from doorstep.common.system.state import StateDirectory
+from doorstep.health import agent_report
+from doorstep.hypervisor.ovsdb.database import edit_map, is_row
+from doorstep.hypervisor.ovsdb.local import LocalDatabase
+from doorstep.hypervisor.state import StateDirectory
 
 
 def add(source: ConfigSource, arguments: argparse.Namespace) -> int:

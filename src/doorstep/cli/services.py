@@ -8,10 +8,10 @@ from doorstep.common.config.loader import ConfigSource
 from doorstep.common.config.settings import Settings
 from doorstep.common.contracts import paths
 from doorstep.common.errors import HostError, InputError
-from doorstep.common.system import drain, gateway
-from doorstep.common.system.daemons import HAPROXY, RESPONDER, Daemon, Program
-from doorstep.common.system.haproxy_master import Master
-from doorstep.common.system.state import StateDirectory
+from doorstep.hypervisor import drain, gateway
+from doorstep.hypervisor.daemons import HAPROXY, RESPONDER, Daemon, Program
+from doorstep.hypervisor.haproxy_master import Master
+from doorstep.hypervisor.state import StateDirectory
 
 _POLL_SECONDS = 0.05
 

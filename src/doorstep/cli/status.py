@@ -7,7 +7,7 @@ from doorstep.cli import output
 from doorstep.common.config.loader import ConfigSource
 from doorstep.common.contracts.grants import grants_for
 from doorstep.common.contracts.report import ChannelReport, Status
-from doorstep.common.health import backends, examination
+from doorstep.health import backends, examination
 
 
 def run(source: ConfigSource, arguments: argparse.Namespace) -> int:

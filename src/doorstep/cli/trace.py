@@ -6,9 +6,9 @@ from doorstep.cli import output
 from doorstep.cli.diagnosis import trace
 from doorstep.cli.diagnosis.steps import Step
 from doorstep.common.config.loader import ConfigSource
-from doorstep.common.health import agent_report
-from doorstep.common.ovsdb.local import LocalDatabase
-from doorstep.common.system.state import StateDirectory
+from doorstep.health import agent_report
+from doorstep.hypervisor.ovsdb.local import LocalDatabase
+from doorstep.hypervisor.state import StateDirectory
 
 
 def run(source: ConfigSource, arguments: argparse.Namespace) -> int:

@@ -82,7 +82,7 @@ def send(
 
 
 def ask_for_token(endpoint: Endpoint) -> Dict[str, str]:
-    """Return the header that carries a session token, or none: an older host issues none, and needs none."""
+    """Return the header that carries a session token, or none where the policy gives this caller none."""
     lifetime = {TOKEN_HEADER + "-ttl-seconds": str(TOKEN_SECONDS)}
     with connect(endpoint) as connection:
         try:

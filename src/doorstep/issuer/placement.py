@@ -2,6 +2,9 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TypeVar
+
+import msgspec
 
 from doorstep.common.config import files
 from doorstep.common.errors import InputError
@@ -11,7 +14,16 @@ from doorstep.issuer.settings import host_name
 from doorstep.issuer.verdicts import Claim
 
 MAX_BYTES = 4 * 2**20
-_KEYS = ("host", "project_id")
+Table = TypeVar("Table")
+
+
+class _Place(msgspec.Struct, forbid_unknown_fields=True):
+    host: str
+    project_id: str
+
+
+class _File(msgspec.Struct, forbid_unknown_fields=True):
+    instances: dict[str, object]
 
 
 class Placement:
@@ -22,7 +34,7 @@ class Placement:
         try:
             if len(data) > MAX_BYTES:
                 raise InputError("the file is larger than 4 MiB")
-            self._instances = _instances(_keyed(toml.parse(data), "the file", ("instances",))["instances"])
+            self._instances = _instances(_convert(toml.parse(data), _File, "the file").instances)
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
 
@@ -33,29 +45,29 @@ class Placement:
         return None if project_id == claim.project_id else "the placement file has another project for the instance"
 
 
-def _instances(tables: object) -> dict[str, tuple[str, str]]:
-    if not isinstance(tables, dict):
-        raise InputError("instances must be a table")
+def _instances(tables: Mapping[str, object]) -> dict[str, tuple[str, str]]:
     instances = {}
     for name, table in tables.items():
-        instance_id = text.identifier(name.strip(), "instance ID")
-        values = _keyed(table, f"instance {instance_id}", _KEYS)
-        if instance_id in instances:
+        if (instance_id := text.identifier(name.strip(), "instance ID")) in instances:
             raise InputError(f"instance {instance_id} is given twice")
-        host, project_id = values["host"], values["project_id"]
-        if not (isinstance(host, str) and isinstance(project_id, str)):
-            raise InputError(f"instance {instance_id}: host and project_id must each be a string")
-        instances[instance_id] = parse_host(host_name(host)), text.identifier(project_id.strip(), "project_id")
+        place = _convert(table, _Place, f"instance {instance_id}")
+        instances[instance_id] = (
+            parse_host(host_name(place.host)),
+            text.identifier(place.project_id.strip(), "project_id"),
+        )
     return instances
 
 
-def _keyed(table: object, what: str, keys: tuple[str, ...]) -> Mapping[str, object]:
-    """Return a table that has exactly these keys, in any letter case."""
-    if not isinstance(table, dict):
-        raise InputError(f"{what} must be a table")
-    values = {key.strip().lower().replace("-", "_"): value for key, value in table.items()}
-    if unknown := sorted(values.keys() - keys):
-        raise InputError(f"{what} has the unknown key {text.shown(unknown[0])}{text.suggestion(unknown[0], keys)}")
-    if len(table) != len(keys) or len(values) != len(keys):
-        raise InputError(f"{what} must have {' and '.join(keys)}, once")
-    return values
+def _convert(table: object, kind: type[Table], what: str) -> Table:
+    """Keys may be in any letter case."""
+    folded = (
+        {key.strip().lower().replace("-", "_"): each for key, each in table.items()}
+        if isinstance(table, dict)
+        else table
+    )
+    if isinstance(table, dict) and isinstance(folded, dict) and len(folded) < len(table):
+        raise InputError(f"{what} has a key twice")
+    try:
+        return msgspec.convert(folded, kind)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{what}: {str(error)[:120]!r}") from None

@@ -70,17 +70,14 @@ class Client:
         return [each["id"] for each in self._list("/networks", "networks", {_MANY: channel_id, "fields": "id"})]
 
     def channel_state(self, channel_id: str) -> dict[str, Any] | None:
-        """Return None to a tenant, and where the plugin is too old to know."""
+        """Return None to a tenant, from whom Neutron hides it."""
         try:
             return dict(self._call("GET", f"/doorstep-channel-states/{channel_id}")["doorstep_channel_state"])
         except (sdk_exceptions.ForbiddenException, sdk_exceptions.NotFoundException):
             return None
 
     def hosts(self) -> list[dict[str, Any]]:
-        try:
-            return list(self._call("GET", _HOSTS)["doorstep_hosts"])
-        except sdk_exceptions.NotFoundException:
-            raise CommandError("This cloud has no fleet view: its doorstep service plugin is absent or old") from None
+        return list(self._call("GET", _HOSTS)["doorstep_hosts"])
 
     def host(self, name: str) -> dict[str, Any]:
         if not name:
@@ -98,7 +95,7 @@ class Client:
 
     def _call(self, method: str, path: str, **options: Any) -> Any:
         response = self._network.request(path, method, **options)
-        if response.status_code == 404 and path == _PATH and "marker" not in options.get("params", ()):
+        if response.status_code == 404 and path in (_PATH, _HOSTS) and "marker" not in options.get("params", ()):
             raise CommandError("This cloud has no channels API: Neutron lacks the doorstep service plugin")
         sdk_exceptions.raise_from_response(response)
         return response.json() if response.content else None

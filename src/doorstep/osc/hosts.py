@@ -27,12 +27,12 @@ class List(command.Lister):
                 *(host[field] for field in ("host", "version", "state", "channels")),
                 *((host["ports"] or {}).get(state) for state in PORT_STATES),
                 format_columns.ListColumn([each["code"] for each in host["troubles"]]),
-                host.get("metadata_policy"),
+                host["metadata_policy"],
             ]
             for host in self.app.client_manager.doorstep.hosts()
             if host["state"] in (arguments.state or [host["state"]])
             if not arguments.behind or host["channels"] in ("behind", "unknown")
-            if not arguments.no_policy or host.get("metadata_policy") != "enforced"
+            if not arguments.no_policy or host["metadata_policy"] != "enforced"
         ]
         return ["Host", "Version", "State", "Channels", *map(str.title, PORT_STATES), "Troubles", "Policy"], rows
 

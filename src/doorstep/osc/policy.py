@@ -25,7 +25,7 @@ def _owner(arguments: argparse.Namespace) -> tuple[str, str]:
 
 def _policy_of(owner: dict[str, Any]) -> dict[str, Any]:
     if _ATTRIBUTE not in owner:
-        raise CommandError("This cloud has no metadata policies: its doorstep service plugin is absent or old")
+        raise CommandError("This cloud has no metadata policies: Neutron lacks the doorstep service plugin")
     return dict(owner[_ATTRIBUTE])
 
 

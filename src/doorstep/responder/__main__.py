@@ -19,16 +19,19 @@ from typing import Any
 import msgspec
 import uvloop
 from aiohttp import web
+from aiohttp.http_exceptions import HttpProcessingError
 
 from doorstep import __version__
 from doorstep.common.contracts import paths
 from doorstep.common.contracts.table import Counters, ResponderSettings, Update
-from doorstep.common.system import netns, ownership
-from doorstep.common.system.passwords import Passwords
-from doorstep.common.system.state import StateDirectory
+from doorstep.hypervisor import netns, ownership
+from doorstep.hypervisor.passwords import Passwords
+from doorstep.hypervisor.state import StateDirectory
+from doorstep.responder import icmp
 from doorstep.responder.access_log import AccessLog
 from doorstep.responder.allowances import LIMITED
 from doorstep.responder.answers import LOG, complain
+from doorstep.responder.lease import Lease
 from doorstep.responder.metadata import Metadata
 from doorstep.responder.nova import NovaClient
 from doorstep.responder.routes import Routes
@@ -40,6 +43,7 @@ _MOST_UPDATE_BYTES = 2**30
 # HAProxy has already bounded the request.
 _MOST_HEADER_BYTES = 65536
 _SET_NO_NEW_PRIVILEGES = 38
+_FINISH_SECONDS = 1.5
 # From Python 3.13 a server looks up its socket's path, which here went through a descriptor that is now closed.
 _KEEP_SOCKET: dict[str, Any] = {"cleanup_socket": False} if sys.version_info >= (3, 13) else {}
 
@@ -50,6 +54,7 @@ class _Opened:
     documents: socket.socket
     retry: socket.socket
     log: socket.socket
+    icmp: list[socket.socket]
     log_file: int | None
     instances_root: Path | None
     passwords: Passwords | None
@@ -72,11 +77,20 @@ def _open_as_root(directory: StateDirectory, known: LiveTable) -> _Opened:
         retry=directory.listen(f"{paths.JAIL}/{paths.RETRY_SOCKET}", uid),
         log=directory.listen(f"{paths.JAIL}/{paths.LOG_SOCKET}", uid, socket.SOCK_DGRAM),
         control=directory.listen(paths.RESPONDER_SOCKET),
+        icmp=gateway.submit(_open_icmp, settings.ipv6).result(),
         log_file=log_file,
         instances_root=_reachable(Path(settings.metadata_dir)) if settings.metadata_dir else None,
         passwords=_open_passwords(settings) if settings.metadata_dir else None,
         gateway=gateway,
     )
+
+
+def _open_icmp(has_ipv6: bool) -> list[socket.socket]:
+    try:
+        return [icmp.open_socket(family) for family in (socket.AF_INET, socket.AF_INET6)[: 1 + has_ipv6]]
+    except PermissionError:
+        LOG.error("guests' ICMP errors are lost, since the responder lacks CAP_NET_RAW")
+        return []
 
 
 def _open_passwords(settings: ResponderSettings) -> Passwords | None:
@@ -102,7 +116,7 @@ def _reachable(folder: Path) -> Path:
 
 def _give_up_root(uid: int, gid: int) -> None:
     # Python loads a codec when it is first used, and only root may be able to read Python's files.
-    for codec in ("idna", "utf-8-sig", "utf-16", "ascii", "latin-1"):
+    for codec in ("idna", "utf-8-sig", "ascii", "latin-1"):
         codecs.lookup(codec)
     sys.meta_path.insert(0, _LateImports())
     os.chdir(paths.JAIL)
@@ -116,9 +130,9 @@ async def _serve(known: LiveTable, opened: _Opened) -> None:
     stopping = asyncio.Event()
     loop.add_signal_handler(signal.SIGTERM, stopping.set)
     started_with = _needing_root(known.settings)
-    nova = NovaClient()
-    routes = Routes(known, Metadata(known, nova, opened.instances_root, opened.passwords))
-    relay = Relay(known, lambda family: opened.gateway.submit(socket.socket, family, socket.SOCK_DGRAM).result())
+    nova, lease = NovaClient(known), Lease()
+    routes = Routes(known, lease, Metadata(known, nova, opened.instances_root, opened.passwords))
+    relay = Relay(known, lease, lambda family: opened.gateway.submit(socket.socket, family, socket.SOCK_DGRAM).result())
     _give_up_root(known.settings.uid, known.settings.gid)
 
     async def take_updates(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -126,21 +140,21 @@ async def _serve(known: LiveTable, opened: _Opened) -> None:
             while (line := await reader.readline()).endswith(b"\n"):
                 update = Update.decode(line)
                 if update.lease is not None:
-                    relay.renew_lease(update.lease)
+                    lease.renew(update.lease)
                     continue
                 known.apply(update)
                 if _needing_root(known.settings) != started_with:
                     LOG.info("exiting, to be started with new settings")
                     stopping.set()
                     return
+                counts = relay.counters(), LIMITED, routes.refused, routes.would_stop, lease.waits
                 writer.write(
-                    msgspec.json.encode(Counters(__version__, len(routes.long_polls), relay.counters(), LIMITED))
-                    + b"\n"
+                    msgspec.json.encode(Counters(__version__, len(routes.documents.long_polls), *counts)) + b"\n"
                 )
 
     # uvloop closes a Unix server that nothing refers to, at the next garbage collection.
     servers = []
-    for listener, handler in ((opened.documents, routes.answer), (opened.retry, nova.retry)):
+    for listener, handler in ((opened.documents, routes.answer), (opened.retry, nova.hold)):
         limits: dict[str, Any] = {"max_line_size": _MOST_HEADER_BYTES, "max_field_size": _MOST_HEADER_BYTES}
         server = web.Server(handler, handler_cancellation=True, access_log=None, auto_decompress=False, **limits)
         servers.append(await loop.create_unix_server(server, sock=listener, backlog=4096, **_KEEP_SOCKET))
@@ -149,8 +163,14 @@ async def _serve(known: LiveTable, opened: _Opened) -> None:
     )
     if opened.log_file is not None:
         loop.add_reader(opened.log.fileno(), AccessLog(known, opened.log, opened.log_file).copy)
+    errors = icmp.Errors(known)
+    for raw in opened.icmp:
+        loop.add_reader(raw.fileno(), errors.pass_on, raw)
     await stopping.wait()
-    # HAProxy repeats the requests in flight. Waiting for them would only keep the next responder out.
+    # HAProxy repeats the requests in flight, so only those that Nova should not get twice are waited for.
+    deadline = loop.time() + _FINISH_SECONDS
+    while routes.writes and loop.time() < deadline:
+        await asyncio.sleep(0.01)
     os._exit(0)
 
 
@@ -184,6 +204,9 @@ class _LateImports:
 class _Unquoted(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         error = record.exc_info[1] if record.exc_info else None
+        if isinstance(error, HttpProcessingError):
+            # Any guest can send a request that does not parse.
+            return
         frames = traceback.extract_tb(error.__traceback__) if error else []
         where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
         complain(f"a request failed: {type(error).__name__}{where}")

@@ -43,8 +43,6 @@ class AccessLog:
         found = _PORT.search(line)
         port_id = found[1].decode(errors="replace") if found else ""
         share = self._table.shares.get(port_id, port_id)
-        if not self._lines.has_left(share):
-            LIMITED[Resource.ACCESS_LOG] += 1
-            return False
-        self._lines.spend(share)
-        return True
+        is_admitted = self._lines.take(share)
+        LIMITED[Resource.ACCESS_LOG] += not is_admitted
+        return is_admitted

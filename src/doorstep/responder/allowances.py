@@ -1,12 +1,9 @@
 """Token buckets for what a VM or the host may use in a second, and counts of the limits that were reached."""
 
 import time
+from collections import Counter
 
-from doorstep.common.contracts.proxy import Resource
-
-LIMITED: dict[str, int] = dict.fromkeys(
-    (Resource.NOVA_RETRIES, Resource.LONG_POLLS, Resource.RESPONDER, Resource.ACCESS_LOG), 0
-)
+LIMITED: dict[str, int] = Counter()
 _FORGET_SECONDS = 60.0
 
 
@@ -21,6 +18,12 @@ class Allowances:
 
     def has_left(self, key: str = "") -> bool:
         return (self._full_at.get(key, 0.0) - time.monotonic()) * self.rate <= self._burst - 1
+
+    def take(self, key: str) -> bool:
+        """Spend one, if there is one."""
+        if has_left := self.has_left(key):
+            self.spend(key)
+        return has_left
 
     def spend(self, key: str = "") -> None:
         """An empty bucket stays empty, and runs up no debt."""

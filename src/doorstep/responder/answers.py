@@ -3,12 +3,14 @@
 import contextlib
 import logging
 import time
+from collections.abc import Mapping
 
 from aiohttp import web
 
-from doorstep.common.contracts.proxy import GAVE_UP
+from doorstep.common.contracts.proxy import TOO_MANY, UNAVAILABLE
 
 LOG = logging.getLogger("doorstep.responder")
+RETRY_SOON = {"Retry-After": "1"}
 _QUIET_SECONDS = 60.0
 _MOST_COMPLAINTS = 100
 _PIECE_BYTES = 32768
@@ -16,27 +18,30 @@ _complaints: set[str] = set()
 _complaints_since = 0.0
 
 
-def plain(status: int, message: str, **headers: str) -> web.Response:
-    names = {name.replace("_", "-"): value for name, value in headers.items()}
-    return web.Response(status=status, text=f"{message}\n", headers=names)
+def plain(status: int, message: str, headers: Mapping[str, str] | None = None) -> web.Response:
+    return web.Response(status=status, text=f"{message}\n", headers=headers)
 
 
-def gave_up() -> web.Response:
-    """HAProxy turns this into 503."""
-    return web.Response(status=GAVE_UP, reason="Gave Up")
+def unavailable() -> web.Response:
+    return plain(503, UNAVAILABLE, RETRY_SOON)
 
 
-async def send_shared(request: web.BaseRequest, body: bytes, headers: dict[str, str]) -> web.StreamResponse:
-    """Send a large body in pieces. aiohttp would copy all of it for each guest that is slow to read."""
-    if len(body) <= _PIECE_BYTES or request.method == "HEAD":
-        return web.Response(body=body, headers=headers)
-    response = web.StreamResponse(headers=headers)
-    response.content_length = len(body)
+def too_many() -> web.Response:
+    return plain(429, TOO_MANY, RETRY_SOON)
+
+
+async def send(request: web.BaseRequest, response: web.Response) -> web.StreamResponse:
+    """Send a large body in pieces, and wait for that. aiohttp would copy all of it for each guest that is slow."""
+    body = response.body
+    if not isinstance(body, bytes) or len(body) <= _PIECE_BYTES or request.method == "HEAD":
+        return response
+    stream = web.StreamResponse(status=response.status, headers=response.headers)
+    stream.content_length = len(body)
     with contextlib.suppress(ConnectionError):
-        await response.prepare(request)
+        await stream.prepare(request)
         for start in range(0, len(body), _PIECE_BYTES):
-            await response.write(body[start : start + _PIECE_BYTES])
-    return response
+            await stream.write(body[start : start + _PIECE_BYTES])
+    return stream
 
 
 def complain(message: str) -> None:

@@ -1,4 +1,4 @@
-"""Serve Nova's paths, for guests with trunks and for `metadata_dir`."""
+"""Serve Nova's paths, from Nova or from `metadata_dir`, with what Doorstep adds to them."""
 
 import asyncio
 import gzip
@@ -16,12 +16,13 @@ from doorstep.common.contracts.proxy import HOLD_SECONDS
 from doorstep.common.contracts.table import GuestEntry, TrunkEntry
 from doorstep.common.errors import InputError
 from doorstep.common.model.addresses import is_ipv4
-from doorstep.common.system.passwords import MAX_BYTES, Passwords
+from doorstep.hypervisor.passwords import MAX_BYTES, Passwords
 from doorstep.responder import instances, trunk_documents
-from doorstep.responder.answers import complain, gave_up, plain
-from doorstep.responder.nova import Document, NovaClient
+from doorstep.responder.answers import complain, plain, unavailable
+from doorstep.responder.nova import NovaClient, target_of
 from doorstep.responder.table import LiveTable
 from doorstep.responder.turns import merged
+from doorstep.responder.upstream import Document
 
 _WITH_TRUNKS = re.compile(r"(/openstack/[\w-]+)/(meta_data|network_data)\.json", re.ASCII)
 _PASSWORD = re.compile(r"/openstack/[\w-]+/password", re.ASCII)
@@ -37,13 +38,13 @@ class Metadata:
     async def answer(self, request: web.BaseRequest, guest: GuestEntry) -> web.Response:
         path = posixpath.normpath("/" + request.path.lstrip("/"))
         if self._root and _PASSWORD.fullmatch(path):
-            return await self._password(request, guest, path, self._passwords) if self._passwords else gave_up()
+            return await self._password(request, guest, path, self._passwords) if self._passwords else unavailable()
         if self._root and request.method not in ("GET", "HEAD"):
-            return plain(405, "Only the password can be written.", Allow="GET, HEAD")
-        wanted = _WITH_TRUNKS.fullmatch(path)
+            return plain(405, "Only the password can be written.", {"Allow": "GET, HEAD"})
+        wanted = _WITH_TRUNKS.fullmatch(path) if guest.vm in self._table.trunks else None
         # A HEAD needs the length of the merged document.
         method = "GET" if wanted and request.method == "HEAD" else request.method
-        document = await self._fetch(request, guest, method, path, request.raw_path)
+        document = await self._fetch(request, guest, method, path, target_of(request))
         trunks = self._table.trunks.get(guest.vm or "")
         if document and document.status == 200 and wanted and trunks:
             try:
@@ -51,17 +52,17 @@ class Metadata:
             except (ValueError, OSError, EOFError, zlib.error):
                 complain(f"{wanted[2]}.json of instance {guest.instance_id} cannot take trunk details")
                 document = None
-        return document.response() if document else gave_up()
+        return document.response() if document else unavailable()
 
     async def _password(
         self, request: web.BaseRequest, guest: GuestEntry, path: str, passwords: Passwords
     ) -> web.Response:
         if request.method not in ("GET", "HEAD", "POST"):
-            return plain(405, "A password is read with GET, and set with POST.", Allow="GET, HEAD, POST")
+            return plain(405, "A password is read with GET, and set with POST.", {"Allow": "GET, HEAD, POST"})
         # Only a guest that may read the instance's folder has a password.
         document = await self._fetch(request, guest, "GET", path, path)
         if document is None or document.status != 200:
-            return document.response() if document else gave_up()
+            return document.response() if document else unavailable()
         instance_id, posted = guest.instance_id or "", await request.read()
         try:
             if request.method != "POST":
@@ -72,7 +73,7 @@ class Metadata:
             is_new = passwords.set_once(instance_id, posted) if posted else not passwords.read(instance_id)
         except OSError as error:
             complain(f"the password of instance {instance_id} cannot be kept: {error.strerror}")
-            return gave_up()
+            return unavailable()
         return document.response() if is_new else plain(409, "The password is already set.")
 
     async def _merge(
@@ -100,7 +101,7 @@ class Metadata:
         self, request: web.BaseRequest, guest: GuestEntry, method: str, path: str, target: str
     ) -> Document | None:
         if self._root is None:
-            return await self._nova.fetch(request, method, target)
+            return await self._nova.fetch(request, guest, method, target)
         # A guest can boot before its folder is written, and would take a 404 as final.
         deadline = time.monotonic() + HOLD_SECONDS
         while True:

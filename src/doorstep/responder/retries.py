@@ -38,20 +38,25 @@ class Backoff:
     def __init__(self, budget: Budget, vm: str) -> None:
         self.retries = 0
         self._budget, self._vm = budget, vm
-        self._attempt_began = now = time.monotonic()
-        self._deadline = now + HOLD_SECONDS
-        self._due = [now + HOLD_SECONDS * part * random.uniform(1 - _JITTER, 1) for part in _DUE]
+        self._attempt_began = time.monotonic()
+        # The hold begins with the first attempt, however long that has waited for a place.
+        self._began: float | None = None
+        self._due = list(_DUE)
+
+    def begin_attempt(self) -> None:
+        self._attempt_began = time.monotonic()
 
     async def wait(self, reached_nova: bool) -> bool:
         """Call this after a failed attempt. It returns True when the next is due, and False if there is none."""
         if reached_nova and self.retries:
             self._budget.charge(self._vm)
         # The next attempt may take as long as the last, and the guest should have its 503 in time.
-        latest = self._deadline - (time.monotonic() - self._attempt_began)
+        self._began = self._began or self._attempt_began
+        latest = self._began + HOLD_SECONDS - (time.monotonic() - self._attempt_began)
         while self._due and (now := time.monotonic()) < latest:
-            await asyncio.sleep(min(self._due.pop(0), latest) - now)
+            due = self._began + HOLD_SECONDS * self._due.pop(0) * random.uniform(1 - _JITTER, 1)
+            await asyncio.sleep(min(due, latest) - now)
             if self._budget.allows(self._vm):
                 self.retries += 1
-                self._attempt_began = time.monotonic()
                 return True
         return False

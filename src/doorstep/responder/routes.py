@@ -1,133 +1,110 @@
-"""Take every request that HAProxy sends the responder, and serve /doorstep/v1/."""
+"""Take each request that HAProxy sends the long way: wait for the lease, find the guest, judge, and answer."""
 
 import contextlib
-import hashlib
-import json
 import re
 import time
-from collections.abc import Callable
+from collections import Counter
 
-import msgspec
 from aiohttp import web
 
-from doorstep.common.contracts.grants import is_granted
-from doorstep.common.contracts.proxy import GUEST_HEADER, HOLD_SECONDS, MAX_WAIT_SECONDS
-from doorstep.common.contracts.table import GuestEntry, TrunksDocument
-from doorstep.guest.join import single_file
-from doorstep.responder.answers import gave_up, plain, send_shared
-from doorstep.responder.long_polls import LongPolls
+from doorstep.common.contracts import proxy
+from doorstep.common.contracts.guards import PROXY_HEADERS, TOKEN_HEADER, TTL_HEADER, Guard
+from doorstep.common.contracts.table import GuestEntry
+from doorstep.common.model.policy import USUAL_HOP_LIMIT
+from doorstep.responder import guards, tokens
+from doorstep.responder.answers import plain, send, unavailable
+from doorstep.responder.documents import Documents
+from doorstep.responder.guards import Kind, Verdict
+from doorstep.responder.identity import IdentityTokens
+from doorstep.responder.lease import Lease
 from doorstep.responder.metadata import Metadata
-from doorstep.responder.table import CHANNELS, LiveTable
+from doorstep.responder.nova import target_of
+from doorstep.responder.table import LiveTable
 from doorstep.responder.turns import Turns, count_subports
-
-DEFAULT_WAIT_SECONDS = 60
-_PREFIX = "/doorstep/v1"
-
-# This is a body and its ETag.
-_Tagged = tuple[bytes, str]
 
 
 class Routes:
-    def __init__(self, known: LiveTable, metadata: Metadata) -> None:
-        self._table, self._metadata = known, metadata
-        self._tool = single_file().encode()
-        self.long_polls = LongPolls(known)
-        self._turns = Turns()
-        # These are kept by VM, since a trunk's document can be a megabyte, and many may be waiting for it.
-        self._rendered: dict[str, tuple[TrunksDocument, _Tagged]] = {}
-        known.observers.append(self._forget_old_documents)
+    def __init__(self, known: LiveTable, lease: Lease, metadata: Metadata) -> None:
+        self.documents = Documents(known)
+        self.refused: Counter[str] = Counter()
+        self.would_stop: Counter[str] = Counter()
+        # This many requests are in progress that may change something.
+        self.writes = 0
+        self._table, self._lease, self._metadata = known, lease, metadata
+        self._identity, self._turns = IdentityTokens(known), Turns()
 
     async def answer(self, request: web.BaseRequest) -> web.StreamResponse:
-        key = request.headers.get(GUEST_HEADER, "")
-        if self._table.guests.get(key) is None:
-            await self._table.change_in([key], HOLD_SECONDS)
-        guest = self._table.guests.get(key)
-        if guest is None:
-            return gave_up()
-        if not request.rel_url.raw_path.startswith("/doorstep/"):
-            return await self._answer_for_nova(request, key, guest)
-        if request.method not in ("GET", "HEAD"):
-            return plain(405, "Only GET is allowed here.", Allow="GET, HEAD")
-        path = request.path.rstrip("/")
-        if path == f"{_PREFIX}/trunks":
-            return await self._watch(request, key, self._trunks, [guest.vm or key])
-        if path == f"{_PREFIX}/channels":
-            return await self._watch(request, key, self._channels, [CHANNELS])
-        if path == f"{_PREFIX}/guest":
-            return web.Response(body=self._tool, content_type="text/x-python", charset="utf-8")
-        if path == _PREFIX:
-            return plain(200, "channels\nguest\ntrunks")
-        return plain(404, f"No such path. See {_PREFIX}/.")
+        key, now = request.headers.get(proxy.GUEST_HEADER, ""), time.time
+        is_guests = proxy.SOURCE_HEADER in request.headers
+        if not await self._lease.wait():
+            return unavailable()
+        if key not in self._table.guests:
+            await self._table.change_in([key], proxy.HOLD_SECONDS)
+        if (guest := self._table.guests.get(key)) is None:
+            return unavailable()
+        seconds_left = tokens.seconds_left(request.headers.get(TOKEN_HEADER, ""), guest.token_keys, now())
+        asked = _describe(request, seconds_left is not None, guest.window_end is None or now() < guest.window_end)
+        verdict = guards.judge(asked, guest.policy, self._table.settings.aliases) if is_guests else Verdict()
+        if guard := verdict.refused_by:
+            self.refused[guard] += 1
+            message = f"Refused by the metadata policy ({guard}): {guards.REASONS[guard]}."
+            return plain(401 if guard == Guard.TOKENS else 403, message, {proxy.REFUSED_HEADER: guard})
+        async with contextlib.AsyncExitStack() as turn:
+            if asked.kind == Kind.NOVA and "_data.json" in request.path and (subports := self._subports(guest)):
+                # The turn lasts until the answer has been read, since it takes memory until then.
+                await turn.enter_async_context(self._turns.take(self._table.share_of(key), subports))
+            response = await self._serve(request, asked.kind, key, guest)
+            if seconds_left is not None and asked.kind != Kind.SESSION_TOKEN:
+                response.headers[TTL_HEADER] = str(seconds_left)
+            self._mark(response, verdict)
+            return await send(request, response)
 
-    async def _answer_for_nova(self, request: web.BaseRequest, key: str, guest: GuestEntry) -> web.Response:
-        document = self._table.trunks.get(guest.vm or "")
-        subports = count_subports(document.trunks) if document else 0
-        if not subports or "_data.json" not in request.path:
+    async def _serve(self, request: web.BaseRequest, kind: Kind, key: str, guest: GuestEntry) -> web.Response:
+        if kind == Kind.SESSION_TOKEN:
+            return _session_token(request, guest)
+        if kind == Kind.IDENTITY and self._table.settings.tokens_per_minute is not None:
+            return await self._identity.answer(request, guest)
+        if kind != Kind.NOVA:
+            return await self.documents.answer(request, key, guest)
+        if guest.instance_id is None:
+            return plain(404, "This port belongs to no instance.")
+        is_write = request.method not in ("GET", "HEAD")
+        self.writes += is_write
+        try:
             return await self._metadata.answer(request, guest)
-        async with self._turns.take(self._table.share_of(key), subports):
-            response = await self._metadata.answer(request, guest)
-            # The turn lasts until the answer has been read, since it takes memory until then.
-            with contextlib.suppress(ConnectionError):
-                await response.prepare(request)
-                await response.write_eof()
-        return response
+        finally:
+            self.writes -= is_write
 
-    async def _watch(
-        self, request: web.BaseRequest, key: str, render: Callable[[GuestEntry], _Tagged], topics: list[str]
-    ) -> web.StreamResponse:
-        query = request.query
-        wait, seconds = query.get("wait_for_change", "false").lower(), query.get("timeout_sec")
-        if wait not in ("true", "false"):
-            return plain(400, "wait_for_change must be true or false.")
-        if seconds is not None and not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9})?", seconds):
-            return plain(400, "timeout_sec must be a number of seconds.")
+    def _subports(self, guest: GuestEntry) -> int:
+        document = self._table.trunks.get(guest.vm or "")
+        return count_subports(document.trunks) if document else 0
 
-        def current() -> _Tagged | None:
-            guest = self._table.guests.get(key)
-            return render(guest) if guest else None
-
-        document = current()
-        if document and wait == "true":
-            known = query.get("last_etag", document[1]).strip().removeprefix("W/").strip('"')
-            deadline = time.monotonic() + min(float(seconds or DEFAULT_WAIT_SECONDS), MAX_WAIT_SECONDS)
-            if known == document[1]:
-                share = self._table.share_of(key)
-                async with self.long_polls.take(share) as place:
-                    while (document := current()) and document[1] == known and time.monotonic() < deadline:
-                        if not self.long_polls.holds(share, place):
-                            return plain(429, "A newer waiting request took this one's place.", Retry_After="1")
-                        await self._table.change_in([key, place, *topics], deadline - time.monotonic())
-        if document is None:
-            return gave_up()
-        body, tag = document
-        headers = {"ETag": f'"{tag}"', "Cache-Control": "no-cache"}
-        if headers["ETag"] in request.headers.get("If-None-Match", ""):
-            return web.Response(status=304, headers=headers)
-        return await send_shared(request, body, {**headers, "Content-Type": "application/json"})
-
-    def _trunks(self, guest: GuestEntry) -> _Tagged:
-        vm = guest.vm or ""
-        document = self._table.trunks.get(vm)
-        if document is None:
-            return _tagged(TrunksDocument(()))
-        if vm not in self._rendered:
-            self._rendered[vm] = document, _tagged(document)
-        return self._rendered[vm][1]
-
-    def _forget_old_documents(self) -> None:
-        self._rendered = {vm: pair for vm, pair in self._rendered.items() if self._table.trunks.get(vm) is pair[0]}
-
-    def _channels(self, guest: GuestEntry) -> _Tagged:
-        table = self._table
-        granted = [each for listener, each in table.channels.items() if is_granted(table.grants, listener, guest)]
-        listed = [
-            {"name": each.name, "protocol": each.protocol, "port": each.port, "description": each.description}
-            for each in sorted(granted, key=lambda each: (each.name, each.protocol, each.port))
-        ]
-        return _tagged({"channels": listed})
+    def _mark(self, response: web.Response, verdict: Verdict) -> None:
+        if 0 < verdict.hop_limit < USUAL_HOP_LIMIT:
+            response.headers[proxy.HOPS_HEADER] = str(verdict.hop_limit)
+        if self._table.settings.audit and verdict.would_stop:
+            self.would_stop.update(verdict.would_stop)
+            response.headers[proxy.WOULD_STOP_HEADER] = ",".join(verdict.would_stop)
 
 
-def _tagged(document: object) -> _Tagged:
-    """The tag depends on the content alone, so it holds across restarts and migrations."""
-    body = json.dumps(msgspec.to_builtins(document)).encode() + b"\n"
-    return body, hashlib.sha256(body).hexdigest()[:20]
+def _describe(request: web.BaseRequest, has_valid_token: bool, is_booting: bool) -> guards.Request:
+    """A request that is meant for a proxy names its host in the target, and may have no Host header."""
+    headers, authority = request.headers, re.match(r"(?:[^/]+//([^/]*))?", request.raw_path)
+    return guards.Request(
+        path=target_of(request).partition("?")[0],
+        host=",".join(headers.getall("Host", ())) or (authority and authority[1]) or "",
+        proxy_headers=frozenset(name for name in PROXY_HEADERS if name in headers),
+        token=headers.get(TOKEN_HEADER, ""),
+        has_valid_token=has_valid_token,
+        is_booting=is_booting,
+    )
+
+
+def _session_token(request: web.BaseRequest, guest: GuestEntry) -> web.Response:
+    if request.method != "PUT":
+        return plain(405, "A token is asked for with PUT.", {"Allow": "PUT"})
+    written = request.headers.get(TTL_HEADER, "")
+    if not re.fullmatch(r"[0-9]{1,5}", written) or not 1 <= (seconds := int(written)) <= tokens.MAX_SECONDS:
+        return plain(400, f"{TTL_HEADER} must be a number from 1 to {tokens.MAX_SECONDS}.")
+    token = tokens.issue(guest.token_keys[0], seconds, time.time())
+    return web.Response(body=token.encode(), content_type="text/plain", headers={TTL_HEADER: str(seconds)})

@@ -8,6 +8,7 @@ import json
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from lab import guest_setups as setups
 from lab.guest import METADATA
@@ -262,16 +263,16 @@ def networks_and_groups(site):
     return asks(site.boot(site.transparent)), asks(stranger), asks(stateless)
 
 
-@rows(large_user_data_at_a_small_mtu=BOTH)
+@rows(large_user_data_at_a_small_mtu=BOTH, large_user_data_behind_a_narrow_link=BOTH)
 def small_mtu(site):
     user_data = random.Random(1).randbytes(24000).hex().encode()
-    vm = site.boot(site.isolated, user_data=user_data)
+    vm, router = site.boot(site.isolated, user_data=user_data), site.boot(user_data=user_data)
 
-    def question():
-        answer = vm.guest.answer_or_none("/openstack/latest/user_data", **_PATIENCE)
+    def question(guest):
+        answer = guest.answer_or_none("/openstack/latest/user_data", **_PATIENCE)
         return answer is not None and answer.body == user_data
 
-    return [question]
+    return [partial(question, each) for each in (vm.guest, setups.add_site_behind_a_narrow_link(router.guest))]
 
 
 @rows(subnet_without_dhcp=ONLY_DOORSTEP, neither_dhcp_nor_port_security=NEITHER)

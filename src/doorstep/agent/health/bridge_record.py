@@ -3,9 +3,10 @@
 import contextlib
 import socket
 
-from doorstep.common.contracts.host_record import AGENT_ADDRESS, HOST_BRIDGE, HOST_KEY
+from doorstep.common.contracts.devices import BRIDGE
+from doorstep.common.contracts.host_record import AGENT_ADDRESS, HOST_KEY
 from doorstep.common.model.switch import Switch
-from doorstep.common.ovsdb.database import Database, edit_map, is_row
+from doorstep.hypervisor.ovsdb.database import Database, edit_map, is_row
 
 
 class BridgeRecord:
@@ -19,7 +20,7 @@ class BridgeRecord:
             self._sign_of_life.shutdown(socket.SHUT_RD)
 
     def write(self, record: str, switch: Switch) -> None:
-        bridge = switch.bridges.get(HOST_BRIDGE)
+        bridge = switch.bridges.get(BRIDGE)
         if bridge and self._written != (bridge.uuid, record):
             self._written = bridge.uuid, record
             edit = edit_map("Bridge", is_row(bridge.uuid), "external_ids", {HOST_KEY: record})

@@ -16,14 +16,14 @@ from doorstep.common.contracts import proxy
 from doorstep.common.contracts.report import PlannedPort
 from doorstep.common.contracts.troubles import Trouble
 from doorstep.common.errors import HostError
-from doorstep.common.health import backends, probe
-from doorstep.common.system.haproxy_master import Master
-from doorstep.common.system.state import StateDirectory
+from doorstep.health import backends, probe
+from doorstep.hypervisor.haproxy_master import Master
+from doorstep.hypervisor.state import StateDirectory
 
 _IDLE_SECONDS = (480.0, 720.0)
 _REST_SECONDS = 9.0
 # A guest that has just been plugged is likely to ask within this time.
-_BOOT_SECONDS = 60
+BOOT_SECONDS = 60
 # Guests' requests outlast a short outage, so a first failure is soon tried again.
 _FIRST_REST_SECONDS = 1.5
 
@@ -36,10 +36,8 @@ class NovaWatch:
         self._errors = self._guests_requests = 0
         self._resting_until = self._idle_until = self._booting_until = self._due = 0.0
 
-    def expect_guest(self, directory: StateDirectory) -> None:
-        """Learn which of Nova's addresses are up before a new guest asks."""
-        self._booting_until = time.monotonic() + _BOOT_SECONDS
-        Master(directory).check_nova_for(_BOOT_SECONDS)
+    def expect_guest(self) -> None:
+        self._booting_until = time.monotonic() + BOOT_SECONDS
 
     def check(
         self, directory: StateDirectory, nova: Nova, ports: Sequence[PlannedPort], statistics: backends.Statistics
@@ -61,12 +59,12 @@ class NovaWatch:
         is_suspect = not was_well or backends.nova_errors(statistics) != self._errors
         ask = partial(probe.check_nova, directory, nova)
         if nova != self._asked_under or now >= self._due or (is_suspect and is_needed and now >= self._resting_until):
-            self._trouble, self._due = ask(ports, ()), now + random.uniform(*_IDLE_SECONDS)
+            self._trouble, self._due = ask(ports, statistics), now + random.uniform(*_IDLE_SECONDS)
         elif is_suspect and now >= self._idle_until:
             # One instance is enough to show that nothing has changed.
             instances = [port for port in ports if port.instance_id]
-            if ask(random.sample(instances, min(1, len(instances))), ()) != self._trouble:
-                self._trouble = ask(ports, ())
+            if ask(random.sample(instances, min(1, len(instances))), statistics) != self._trouble:
+                self._trouble = ask(ports, statistics)
         else:
             return
         self._asked_under, asked = nova, 1

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from doorstep.agent.plan.revocation import Connection
 from doorstep.common.model.addresses import slot_of
-from doorstep.common.system import commands
+from doorstep.hypervisor import commands
 
 _PER_COMMAND = 200
 

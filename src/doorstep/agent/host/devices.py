@@ -4,10 +4,10 @@ from collections.abc import Collection, Mapping
 
 from doorstep.common.contracts.devices import BRIDGE, GATEWAY_PORT, INNER_VETH, OUTER_VETH, SwitchPort
 from doorstep.common.model.switch import Switch
-from doorstep.common.ovsdb import bridge
-from doorstep.common.ovsdb.database import Database
-from doorstep.common.system import links
-from doorstep.common.system.gateway import Gateway
+from doorstep.hypervisor import links
+from doorstep.hypervisor.gateway import Gateway
+from doorstep.hypervisor.ovsdb import bridge
+from doorstep.hypervisor.ovsdb.database import Database
 
 
 class Devices:

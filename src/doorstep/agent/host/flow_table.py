@@ -11,10 +11,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from doorstep.agent.host.flow_counter import FlowCounter
-from doorstep.agent.plan.flows import SHARED, Flow, FlowGroups
+from doorstep.agent.plan.flows.syntax import SHARED, Flow, FlowGroups
 from doorstep.common.errors import HostError
 from doorstep.common.model.difference import difference
-from doorstep.common.system.openflow import BridgeFlows, RefusedFlowError
+from doorstep.hypervisor.openflow import BridgeFlows, RefusedFlowError
 
 _COUNT_SECONDS = 1.0
 _AUDITOR = ThreadPoolExecutor(1, "audit")

@@ -8,8 +8,8 @@ from doorstep.agent.plan.haproxy.config import NO_HANDOVER, ProxyConfig
 from doorstep.common.contracts import paths
 from doorstep.common.errors import HostError
 from doorstep.common.model.channels import Endpoint
-from doorstep.common.system.haproxy_master import Master, map_lines
-from doorstep.common.system.state import StateDirectory
+from doorstep.hypervisor.haproxy_master import Master, map_lines
+from doorstep.hypervisor.state import StateDirectory
 
 # These are places in a line of `show servers state`.
 _BACKEND, _NAME, _ADDRESS, _STATE, _PORT = 1, 3, 4, 5, 18

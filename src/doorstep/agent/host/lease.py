@@ -15,8 +15,8 @@ from doorstep.common.contracts import lease, paths
 from doorstep.common.contracts.lease import BEAT_SECONDS
 from doorstep.common.contracts.table import Update
 from doorstep.common.errors import HostError
-from doorstep.common.ovsdb.plugs import PlugWatch
-from doorstep.common.system.state import StateDirectory
+from doorstep.hypervisor.ovsdb.plugs import PlugWatch
+from doorstep.hypervisor.state import StateDirectory
 
 # The loop alone follows policies and channels, so one that is stuck for this long ends the lease.
 _STUCK_SECONDS = 60.0
@@ -30,7 +30,7 @@ class Lease:
         self.plugs: Set[str] | None = None
         # They are served as these identities.
         self.identities: Set[Hashable] = frozenset()
-        # The responder has the current table, and a UDP channel that needs the lease.
+        # The responder has the current table.
         self.is_for_responder = False
         self._directory, self._old_workers = directory, old_workers
         self._watch = PlugWatch(settings.ovsdb, settings.ovs_rundir)

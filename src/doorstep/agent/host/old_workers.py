@@ -7,20 +7,17 @@ import contextlib
 import logging
 import re
 import threading
-import time
 from collections import Counter
 
-from doorstep.agent.plan.haproxy.limits import CHANNELS_TABLE, HELD_UNTIL, METADATA_TABLE
 from doorstep.agent.plan.retirement import workers_to_end
 from doorstep.common.contracts import paths
+from doorstep.common.contracts.proxy import CHANNELS_TABLE, METADATA_TABLE
 from doorstep.common.errors import HostError
-from doorstep.common.system.haproxy_master import Master
-from doorstep.common.system.state import StateDirectory
+from doorstep.hypervisor.haproxy_master import Master
+from doorstep.hypervisor.state import StateDirectory
 
 LOG = logging.getLogger(__name__)
 _ROUND_SECONDS = 1.0
-# HAProxy ignores counts that are older, so a stopped agent leaves no VM locked out.
-_VALID_SECONDS = 10
 
 
 class OldWorkers:
@@ -33,7 +30,8 @@ class OldWorkers:
         # These are the connections of each worker, by share and table, when it was last asked.
         self._held: dict[int, Counter[str]] = {}
         self._ending: set[int] = set()
-        self._has_told = False
+        # The last agent may have left counts in the current worker.
+        self._has_told = True
 
     def start(self) -> None:
         """Follow them from a thread, since a question to a frozen worker takes a second."""
@@ -94,5 +92,4 @@ class OldWorkers:
 
 
 def _as_map(held: dict[int, Counter[str]]) -> dict[str, str]:
-    counts = {key: str(count) for key, count in sum(held.values(), Counter[str]()).items()}
-    return {**counts, HELD_UNTIL: str(int(time.time()) + _VALID_SECONDS)} if counts else {}
+    return {key: str(count) for key, count in sum(held.values(), Counter[str]()).items()}

@@ -17,17 +17,17 @@ from doorstep.common.contracts import paths
 from doorstep.common.errors import HostError
 from doorstep.common.model.addresses import slot_of
 from doorstep.common.model.difference import difference
-from doorstep.common.system import commands
-from doorstep.common.system.daemons import HAPROXY, Daemon, runs_replaced_code, without_quotations
-from doorstep.common.system.haproxy_master import Master, Processes, map_lines
-from doorstep.common.system.state import StateDirectory
+from doorstep.hypervisor import commands
+from doorstep.hypervisor.daemons import HAPROXY, Daemon, runs_replaced_code, without_quotations
+from doorstep.hypervisor.haproxy_master import Master, Processes, UnknownMapError, map_lines
+from doorstep.hypervisor.state import StateDirectory
 
 LOG = logging.getLogger(__name__)
 _START_SECONDS = 10.0
 # Each edit of an existing entry walks the whole map, so past this many it is quicker to replace it.
 _MOST_EDITS = 100
 _LONGEST_PAUSE_SECONDS = 60.0
-_MAPS = (paths.GUESTS_MAP, paths.GRANTS_MAP)
+_MAPS = (paths.SLOTS_MAP, paths.GRANTS_MAP)
 
 
 class _Refusal(NamedTuple):
@@ -90,6 +90,7 @@ class Proxy:
             return
         processes = self._processes()
         self._silent.intersection_update(processes.old)
+        unsynced: set[int] = set()
         for worker in (each for each in processes.workers if each not in self._silent):
             try:
                 for name, (old, new) in edits.items():
@@ -97,12 +98,16 @@ class Proxy:
                         self.master.edit_map(worker, name, old, new)
                     else:
                         self.master.replace_map(worker, name, self._maps[name])
+            except UnknownMapError:
+                # It runs a configuration with other maps, and keeps those until a reload and its last request.
+                unsynced.add(worker)
             except HostError:
                 if worker == processes.current:
                     raise
                 # An old worker may leave at any moment. It takes no new connection, so it need hold up no port.
                 self._silent.update({worker}.intersection(self._processes().old))
-        self._synced = set(processes.workers) - self._silent
+        if processes.current not in unsynced:
+            self._synced = set(processes.workers) - self._silent - unsynced
         if self._silent:
             raise HostError(f"HAProxy's old worker {min(self._silent)} does not answer")
 
@@ -145,8 +150,8 @@ class Proxy:
     def forget(self, slots: Set[int]) -> None:
         """Take these slots' identities from every worker, where there is no plan to make whole maps from."""
         for worker in self._processes().workers if self.daemon.is_running() else ():
-            gone = [key for key in self.master.keys(worker, paths.GUESTS_MAP) if slot_of(key) in slots]
-            self.master.edit_map(worker, paths.GUESTS_MAP, dict.fromkeys(gone, ""), {})
+            gone = [key for key in self.master.keys(worker, paths.SLOTS_MAP) if slot_of(key) in slots]
+            self.master.edit_map(worker, paths.SLOTS_MAP, dict.fromkeys(gone, ""), {})
 
     def end_sessions(self, peers: Sequence[tuple[str, int]]) -> None:
         for worker in set(self._processes().workers) - self._silent:

@@ -10,9 +10,9 @@ from doorstep import __version__
 from doorstep.common.contracts import paths
 from doorstep.common.contracts.table import Table, Update
 from doorstep.common.errors import HostError
-from doorstep.common.system import responder_control
-from doorstep.common.system.daemons import RESPONDER, Daemon, runs_replaced_code
-from doorstep.common.system.state import StateDirectory
+from doorstep.hypervisor import responder_control
+from doorstep.hypervisor.daemons import RESPONDER, Daemon, runs_replaced_code
+from doorstep.hypervisor.state import StateDirectory
 
 LOG = logging.getLogger(__name__)
 # The file is rewritten when updates have grown it by this much.

@@ -9,10 +9,10 @@ from functools import partial
 from pathlib import Path
 
 from doorstep.common.errors import HostError
-from doorstep.common.system import responder_control
-from doorstep.common.system.daemons import HAPROXY, RESPONDER, Mark, Program
-from doorstep.common.system.haproxy_master import Master
-from doorstep.common.system.state import StateDirectory
+from doorstep.hypervisor import responder_control
+from doorstep.hypervisor.daemons import HAPROXY, RESPONDER, Mark, Program
+from doorstep.hypervisor.haproxy_master import Master
+from doorstep.hypervisor.state import StateDirectory
 
 LOG = logging.getLogger(__name__)
 _ROUND_SECONDS = 2.0

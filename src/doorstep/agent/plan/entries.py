@@ -1,10 +1,11 @@
 """Plan what HAProxy's map and the responder's table say about each guest."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from doorstep.agent.plan.slots import Slot, sources_of
 from doorstep.agent.snapshot import Port, TrunkParent
+from doorstep.common.contracts.guards import PortPolicy, settings_of
 from doorstep.common.contracts.identity import MapEntry, Route, signature
 from doorstep.common.contracts.table import GuestEntry, SubportEntry, TrunkDetails, TrunkEntry, TrunksDocument
 from doorstep.common.model.addresses import alias_prefix, slot_prefix
@@ -37,37 +38,37 @@ def _vm_key(instance_id: str, vouched: bool, port_id: str) -> str:
     return f"vm-{instance_id}" if vouched else f"port-{port_id}"
 
 
-def map_entries(
-    port: Port,
-    slots: Sequence[Slot],
-    has_aliases: bool,
-    has_trunks: bool,
-    secrets: Sequence[str],
-    guards: Mapping[str, Any],
-) -> dict[str, str]:
-    route = Route.NO_INSTANCE if not port.instance_id else Route.WITH_TRUNKS if has_trunks else Route.DIRECT
-    signed = [signature(secret, port.instance_id) if port.instance_id else "" for secret in secrets]
+def guest_entry(
+    port: Port, slots: Sequence[Slot], secrets: Sequence[str], policy: PortPolicy, token_keys: tuple[str, ...]
+) -> GuestEntry:
+    return GuestEntry(
+        **port.identity_fields(),
+        vm=vm_of(port),
+        slots=tuple((each.number, each.address) for each in slots),
+        signatures=tuple(signature(secret, port.instance_id) for secret in secrets if port.instance_id),
+        token_keys=token_keys,
+        policy=policy.policy,
+        window_end=policy.window_end,
+        is_own_nic=bool(port.confirmed_instance_id and port.interface and not port.parent_port_id),
+    )
+
+
+def route_of(guest: GuestEntry, has_trunks: bool, audit: bool) -> Route:
+    """A guest with no instance has no signature, and one has two while the shared secret is being rotated."""
+    if audit or settings_of(guest.policy) or len(guest.signatures) != 1:
+        return Route.RESPONDER
+    return Route.WITH_TRUNKS if has_trunks else Route.DIRECT
+
+
+def map_entries(port: Port, slots: Sequence[Slot], has_aliases: bool, route: Route, signed: str) -> dict[str, str]:
     addresses = {slot_prefix(slot.number, slot.address): slot.address for slot in slots}
     if has_aliases:
         addresses |= {alias_prefix(slot.number, address): address for address, slot in sources_of(port, slots).items()}
+    fields: dict[str, Any] = port.identity_fields() | {"key": guest_key(slots), "proxy_identity": port.proxy_id()}
     return {
-        prefix: MapEntry(
-            **port.identity_fields(),
-            **guards,
-            key=guest_key(slots),
-            route=route,
-            signature=signed[0],
-            second_signature="".join(signed[1:]),
-            address=address,
-            proxy_identity=port.proxy_id(),
-            own_nic="1" if port.confirmed_instance_id and port.interface and not port.parent_port_id else "",
-        ).encode()
+        prefix: MapEntry(**fields, route=route, signature=signed, address=address).encode()
         for prefix, address in addresses.items()
     }
-
-
-def guest_entry(port: Port, slots: Sequence[Slot]) -> GuestEntry:
-    return GuestEntry(**port.identity_fields(), vm=vm_of(port), slots=tuple((s.number, s.address) for s in slots))
 
 
 def trunks_document(parents: Sequence[TrunkParent]) -> TrunksDocument:

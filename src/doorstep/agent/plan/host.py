@@ -5,12 +5,14 @@ from collections.abc import Mapping, Set
 
 from msgspec import Struct
 
-from doorstep.agent.plan import listeners, steering, wiring
-from doorstep.agent.plan.flows import SHARED, Flow, FlowGroups, gateway_flows, network_flows
+from doorstep.agent.plan import listeners, wiring
+from doorstep.agent.plan.flows import steering
+from doorstep.agent.plan.flows.direct import gateway_flows, network_flows
+from doorstep.agent.plan.flows.hops import hop_flows
+from doorstep.agent.plan.flows.indirect import stage_flows
+from doorstep.agent.plan.flows.syntax import SHARED, Flow, FlowGroups
 from doorstep.agent.plan.haproxy.config import ProxyConfig, proxy_config
 from doorstep.agent.plan.haproxy.syntax import Environment
-from doorstep.agent.plan.hop_flows import hop_flows
-from doorstep.agent.plan.indirect_flows import stage_flows
 from doorstep.agent.plan.ports import PlannedPorts, PortPlan, plan_ports
 from doorstep.agent.plan.slots import SlotPool
 from doorstep.agent.snapshot import Services, Skipped, Snapshot
@@ -31,7 +33,8 @@ class Plan(Struct, frozen=True):
     switch_ports: Mapping[str, SwitchPort]
     routes: Mapping[str, int]
     proxy: ProxyConfig
-    guests_map: Mapping[str, str]
+    slots_map: Mapping[str, str]
+    grants_map: Mapping[str, str]
     table: Table
     # A local guest may use the channels with these listeners.
     used_channels: frozenset[str]
@@ -51,6 +54,7 @@ def plan_host(
     grants = cache.get(SHARED, listeners.grants, services.listeners, tenants)
     used_channels = cache.get(SHARED, listeners_in, grants) if ports else frozenset[str]()
     channels = cache.get(SHARED, listeners.channel_entries, services.listeners, used_channels)
+    grants_map = cache.get(SHARED, listeners.grants_map, grants, channels, used_channels)
     proxy, responder_settings = cache.get(SHARED, _plan_services, services, environment)
     flows = {port_id: each.flows for port_id, each in planned.ports.items()}
     if (gateway := switch.own_interfaces.get(GATEWAY_PORT)) and gateway.is_open and gateway.ofport:
@@ -66,7 +70,8 @@ def plan_host(
         switch_ports=wiring.switch_ports_for(attachments),
         routes={prefix: mtu for each in ports if each.routes for prefix, mtu in each.routes.items()},
         proxy=proxy,
-        guests_map={prefix: value for each in ports for prefix, value in each.map_entries.items()},
+        slots_map={prefix: value for each in ports for prefix, value in each.map_entries.items()},
+        grants_map=grants_map,
         table=Table(responder_settings, {each.key: each.entry for each in ports}, planned.trunks, channels, grants),
         used_channels=used_channels,
         flows=flows,
@@ -118,5 +123,10 @@ def _plan_services(services: Services, environment: Environment) -> tuple[ProxyC
         udp_flows=settings.limits.udp_flows,
         access_log_lines=settings.limits.access_log_lines,
         passwords=environment.passwords,
+        nova_concurrency=settings.nova.concurrency,
+        nova_seconds=settings.timeouts.server,
+        aliases=settings.aliases,
+        audit=settings.audit,
+        tokens_per_minute=settings.issuer.tokens_per_minute if settings.issuer else None,
     )
     return proxy_config(services, environment), responder_settings

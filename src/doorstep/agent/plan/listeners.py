@@ -1,9 +1,10 @@
 """Decide to whom each channel is open, and what the responder is told of it."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 
 from doorstep.agent.snapshot import Listener
-from doorstep.common.contracts.grants import grant_to, grant_to_all
+from doorstep.common.contracts.grants import checked, grant_to, grant_to_all
+from doorstep.common.contracts.lease import exemption
 from doorstep.common.contracts.table import ChannelEntry
 from doorstep.common.model.channels import EVERYONE
 
@@ -25,6 +26,12 @@ def grants(listeners: Sequence[Listener], tenants: Set[tuple[str, str, tuple[str
             ]
     # An entry of an HAProxy map needs a value, though only the keys are read.
     return dict.fromkeys(keys, "open")
+
+
+def grants_map(grants: Mapping[str, str], channels: Mapping[str, ChannelEntry], used: Set[str]) -> dict[str, str]:
+    """HAProxy's map also says which channels it is to check, and which go on without a lease."""
+    switches = [*map(checked, used), *(exemption(name) for name in used if not channels[name].needs_lease)]
+    return {**grants, **dict.fromkeys(switches, "on")}
 
 
 def channel_entries(listeners: Sequence[Listener], used: Set[str]) -> dict[str, ChannelEntry]:

@@ -1,4 +1,4 @@
-"""Plan what HAProxy's maps say about metadata policies."""
+"""Plan each port's metadata policy, and its keys for session tokens."""
 
 import hmac
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from doorstep.agent.snapshot import Port
 from doorstep.common.config.settings import Settings
-from doorstep.common.contracts.guards import PortPolicy, alias_key
+from doorstep.common.contracts.guards import PortPolicy
 from doorstep.common.model.policy import Overrides
 
 
@@ -17,6 +17,7 @@ class HostPolicy(Struct, frozen=True):
     overrides: Overrides
     # Tokens are issued under the first of these, and accepted under any.
     token_secrets: tuple[str, ...]
+    audit: bool
 
 
 def host_policy(settings: Settings, own_secret: str) -> HostPolicy:
@@ -24,20 +25,16 @@ def host_policy(settings: Settings, own_secret: str) -> HostPolicy:
 
     During a rotation tokens are issued under the coming secret, which outlasts the other.
     """
-    return HostPolicy(settings.policy, tuple(each or own_secret for each in reversed(settings.nova.secrets)))
+    return HostPolicy(
+        settings.policy, tuple(each or own_secret for each in reversed(settings.nova.secrets)), settings.audit
+    )
 
 
 def port_policy(port: Port, host: HostPolicy, booted_at: int | None) -> PortPolicy:
     return PortPolicy(host.overrides, port.network_policy, port.policy, booted_at)
 
 
-def policy_fields(port: Port, policy: PortPolicy, secrets: Sequence[str]) -> dict[str, str]:
-    """Return the fields of the port's MapEntry that the guards read."""
+def token_keys(port: Port, secrets: Sequence[str]) -> tuple[str, ...]:
     # The project counts too, since a tenant can name another's instance on a port. Nova signs no text with a space.
     holder = f"token {port.project_id} {port.instance_id or f'port {port.port_id}'}".encode()
-    keys = [hmac.new(secret.encode(), holder, "sha256").hexdigest()[:32] for secret in secrets]
-    return {**policy.map_fields(), "token_key": keys[0], "second_token_key": "".join(keys[1:])}
-
-
-def alias_entries(settings: Settings) -> dict[str, str]:
-    return dict.fromkeys(map(alias_key, settings.aliases), "1")
+    return tuple(hmac.new(secret.encode(), holder, "sha256").hexdigest()[:32] for secret in secrets)

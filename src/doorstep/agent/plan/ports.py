@@ -7,9 +7,11 @@ from itertools import chain
 from msgspec import Struct
 from msgspec.structs import replace
 
-from doorstep.agent.plan import entries, policies, shares, steering, wiring
-from doorstep.agent.plan.flows import Flow, link_of, port_flows
-from doorstep.agent.plan.indirect_flows import indirect_flows
+from doorstep.agent.plan import entries, policies, shares, wiring
+from doorstep.agent.plan.flows import steering
+from doorstep.agent.plan.flows.direct import link_of, port_flows
+from doorstep.agent.plan.flows.indirect import indirect_flows
+from doorstep.agent.plan.flows.syntax import Flow
 from doorstep.agent.plan.nics import Claim, Nic, claim_of, plan_nics
 from doorstep.agent.plan.slots import Slot, SlotPool, owners_of
 from doorstep.agent.snapshot import Port, Skipped, Snapshot, TrunkParent
@@ -149,14 +151,15 @@ def _plan_port(
             steered = steering.port_steering(port, port.ingress, slots, outer)
     mtu = port.mtu or USUAL_MTU
     policy = policies.port_policy(port, host, booted_at)
-    guards = policies.policy_fields(port, policy, host.token_secrets)
+    entry = entries.guest_entry(port, slots, secrets, policy, policies.token_keys(port, host.token_secrets))
+    route = entries.route_of(entry, has_trunks, host.audit)
     return PortPlan(
         port=port,
         slots=slots,
         attachment=needs.attachment,
         key=entries.guest_key(slots),
-        entry=entries.guest_entry(port, slots),
-        map_entries=entries.map_entries(port, slots, bool(nic.number), has_trunks, secrets, guards),
+        entry=entry,
+        map_entries=entries.map_entries(port, slots, bool(nic.number), route, "".join(entry.signatures[:1])),
         routes={} if mtu == USUAL_MTU else {slot_prefix(each.number, each.address): mtu for each in slots},
         flows=flows,
         steering=steered,

@@ -24,6 +24,3 @@ class Source(Protocol):
 
     def troubles(self) -> list[Trouble]:
         """Return what keeps the source from following changes."""
-
-    def announce(self, record: str, alive: bool | None, stopping: bool) -> None:
-        """Tell Neutron how the host is, where the source has a way to. This blocks briefly when `stopping`."""

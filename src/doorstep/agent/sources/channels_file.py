@@ -3,14 +3,15 @@
 import contextlib
 import hashlib
 import logging
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from pathlib import Path
 
 from doorstep.common.config import files
-from doorstep.common.config.channels_file import EmptyFileError, load
+from doorstep.common.config.channels_file import MAX_BYTES, EmptyFileError, load, parse_channels_file
 from doorstep.common.contracts import paths
 from doorstep.common.errors import HostError, InputError
 from doorstep.common.model.channels import Channel
-from doorstep.common.system.state import StateDirectory
+from doorstep.hypervisor.state import StateDirectory
 
 LOG = logging.getLogger(__name__)
 
@@ -26,9 +27,11 @@ class ChannelsFile:
         self._watch = files.FileWatch()
         self._unsaved: bytes | None = None
         self._starting = True
-        with contextlib.suppress(InputError):
-            data, self.channels = load(directory.locate(paths.LAST_GOOD_CHANNELS))
-            self.digest = hashlib.sha256(data).hexdigest()
+        with contextlib.suppress(InputError, UnicodeError):
+            data = files.read(directory.locate(paths.LAST_GOOD_CHANNELS), MAX_BYTES)
+            # Release 0.2 also took UTF-16, and stored the file as it came.
+            stored = data.decode("utf-16").encode() if data.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else data
+            self.channels, self.digest = parse_channels_file(stored), hashlib.sha256(data).hexdigest()
 
     def follow(self, path: Path | None) -> None:
         if path is None:

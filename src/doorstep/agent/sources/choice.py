@@ -8,8 +8,7 @@ from doorstep.agent.sources.ovs import OvsSource
 from doorstep.common.config.settings import Settings
 from doorstep.common.contracts.devices import OUTER_VETH
 from doorstep.common.model.switch import Switch
-from doorstep.common.ovsdb import southbound
-from doorstep.common.system.state import StateDirectory
+from doorstep.hypervisor.ovsdb import southbound
 
 
 class Choice(Struct, frozen=True):
@@ -21,10 +20,10 @@ class Choice(Struct, frozen=True):
         where = f", chassis {self.chassis_name}, Southbound database {','.join(self.remotes)}" if self.remotes else ""
         return f"driver {self.driver}{where}"
 
-    def open(self, settings: Settings, directory: StateDirectory) -> Source:
+    def open(self, settings: Settings) -> Source:
         if self.driver == "ovs":
             return OvsSource()
-        return OvnSource(settings.southbound, self.remotes, self.chassis_name, directory)
+        return OvnSource(settings.southbound, self.remotes, self.chassis_name)
 
 
 def choose(settings: Settings, switch: Switch) -> Choice:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from doorstep.agent.snapshot import Listener, Pin, Servers, Services
 from doorstep.agent.sources.channels_file import ChannelsFile
 from doorstep.agent.sources.names import Addresses, Names
-from doorstep.agent.sources.nova_certificates import NovaCertificates
+from doorstep.agent.sources.nova_certificates import Failing, NovaCertificates
 from doorstep.common.config import credentials
 from doorstep.common.config.files import FileWatch
 from doorstep.common.config.loader import ConfigSource
@@ -20,7 +20,7 @@ from doorstep.common.contracts import records
 from doorstep.common.contracts.troubles import Code, Trouble
 from doorstep.common.errors import InputError
 from doorstep.common.model.channels import Channel, Credentials, Endpoint
-from doorstep.common.system.state import StateDirectory
+from doorstep.hypervisor.state import StateDirectory
 
 LOG = logging.getLogger(__name__)
 _RETRY_SECONDS = 2.0
@@ -32,7 +32,12 @@ _NEED_RESTART = (
 
 class Inputs:
     def __init__(
-        self, config: ConfigSource, settings: Settings, directory: StateDirectory, wake: Callable[[], None]
+        self,
+        config: ConfigSource,
+        settings: Settings,
+        directory: StateDirectory,
+        wake: Callable[[], None],
+        failing: Failing = frozenset,
     ) -> None:
         self.settings = settings
         self.names = Names(directory, wake)
@@ -55,7 +60,7 @@ class Inputs:
         self._channel_names: list[list[str]] = []
         self._secret_paths = credentials.nova_paths(settings.nova)
         self._addresses: Addresses = {}
-        self._certificates = NovaCertificates(directory, wake)
+        self._certificates = NovaCertificates(directory, wake, failing)
         self._verdicts: Mapping[str, Pin | str] = {}
         self._services: Services | None = None
         self.troubles: list[Trouble] = []

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from doorstep.common.contracts import paths
 from doorstep.common.errors import HostError
-from doorstep.common.system.state import StateDirectory
+from doorstep.hypervisor.state import StateDirectory
 
 Addresses = Mapping[str, tuple[str, ...]]
 

@@ -10,7 +10,7 @@ import socket
 import ssl
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import msgspec
@@ -21,10 +21,8 @@ from doorstep.common.config.settings import Nova
 from doorstep.common.contracts import paths
 from doorstep.common.contracts.proxy import CHECK_SECONDS
 from doorstep.common.errors import HostError
-from doorstep.common.health.backends import is_failing_checks
 from doorstep.common.model.channels import Credentials, Endpoint
-from doorstep.common.system.haproxy_master import Master
-from doorstep.common.system.state import StateDirectory
+from doorstep.hypervisor.state import StateDirectory
 
 _CONNECT_SECONDS, _IDLE_SECONDS = 10.0, 600.0
 # An answer within this time is in the first configuration, which saves a reload.
@@ -32,11 +30,15 @@ _PATIENCE_SECONDS = 0.2
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9*][A-Za-z0-9*._:-]{0,252}")
 
 
+# This returns the addresses of Nova that are failing HAProxy's checks.
+Failing = Callable[[], Container[str]]
+
+
 class NovaCertificates:
     """An address keeps its pin while Nova is out of reach, across a restart too."""
 
-    def __init__(self, directory: StateDirectory, wake: Callable[[], None]) -> None:
-        self._directory, self._wake = directory, wake
+    def __init__(self, directory: StateDirectory, wake: Callable[[], None], failing: Failing) -> None:
+        self._directory, self._wake, self._failing = directory, wake, failing
         # Each address maps to its pin, or to the reason that its certificate was refused.
         self._verdicts: dict[str, Pin | str] = {}
         with contextlib.suppress(msgspec.DecodeError, UnicodeError):
@@ -68,10 +70,7 @@ class NovaCertificates:
     def _check_if_in_doubt(self, endpoint: Endpoint, trusted: Credentials) -> None:
         """HAProxy refuses a certificate that does not fit the pin, so only an address that is down can have one."""
         trusted_then, due = self._last.get(endpoint, (None, 0.0))
-        in_doubt = trusted != trusted_then or time.monotonic() >= due
-        with contextlib.suppress(HostError):
-            in_doubt = in_doubt or is_failing_checks(Master(self._directory).statistics("nova"), str(endpoint))
-        if in_doubt:
+        if trusted != trusted_then or time.monotonic() >= due or str(endpoint) in self._failing():
             self._last[endpoint] = trusted, time.monotonic() + _IDLE_SECONDS * len(self._checks)
             self._check(endpoint, trusted)
 

@@ -55,9 +55,6 @@ class OvsSource:
     def troubles(self) -> list[Trouble]:
         return []
 
-    def announce(self, record: str, alive: bool | None, stopping: bool) -> None:
-        pass
-
 
 def read_snapshot(switch: Switch, cache: PortCache) -> Snapshot:
     interfaces = switch.interfaces.values()

@@ -17,14 +17,14 @@ from doorstep.common.contracts import host_record, liveness, paths, records
 from doorstep.common.contracts.devices import BRIDGE, OUTER_PATCH
 from doorstep.common.errors import DoorstepError, HostError, InputError
 from doorstep.common.model.switch import Interface, Switch
-from doorstep.common.ovsdb import bridge, southbound
-from doorstep.common.ovsdb.database import Operation, edit_map, is_row
-from doorstep.common.ovsdb.local import LocalDatabase
-from doorstep.common.system import links, stock_agent
-from doorstep.common.system.daemons import HAPROXY, RESPONDER, Daemon, Program, end_marked
-from doorstep.common.system.gateway import Gateway
-from doorstep.common.system.openflow import BridgeFlows
-from doorstep.common.system.state import StateDirectory
+from doorstep.hypervisor import links, stock_agent
+from doorstep.hypervisor.daemons import HAPROXY, RESPONDER, Daemon, Program, end_marked
+from doorstep.hypervisor.gateway import Gateway
+from doorstep.hypervisor.openflow import BridgeFlows
+from doorstep.hypervisor.ovsdb import bridge, southbound
+from doorstep.hypervisor.ovsdb.database import Operation, edit_map, is_row
+from doorstep.hypervisor.ovsdb.local import LocalDatabase
+from doorstep.hypervisor.state import StateDirectory
 
 _AGENT = Program("agent", paths.AGENT_SOCKET, list)
 _SWITCH_SECONDS = 10.0

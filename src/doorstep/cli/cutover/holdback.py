@@ -11,9 +11,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from doorstep.cli.cutover import leftovers
 from doorstep.common.model.addresses import METADATA_V4
-from doorstep.common.ovsdb import bridge
-from doorstep.common.ovsdb.local import LocalDatabase
-from doorstep.common.system import netns
+from doorstep.hypervisor import netns
+from doorstep.hypervisor.ovsdb import bridge
+from doorstep.hypervisor.ovsdb.local import LocalDatabase
 
 _PROBE_SECONDS, _PAUSE_SECONDS = 5.0, 0.1
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from doorstep.common import syscalls
 from doorstep.common.model.switch import Switch
-from doorstep.common.system import commands, links, netns
+from doorstep.hypervisor import commands, links, netns
 
 _PREFIX = "ovnmeta-"
 _EXIT_SECONDS = 2.0

@@ -5,7 +5,7 @@ import subprocess
 from collections.abc import Callable
 
 from doorstep.common.errors import HostError, InputError
-from doorstep.common.system import commands
+from doorstep.hypervisor import commands
 
 
 class Orders:

@@ -12,11 +12,11 @@ from doorstep.cli.cutover.orders import Orders
 from doorstep.common.config.settings import Settings
 from doorstep.common.contracts.report import Report
 from doorstep.common.errors import HostError, InputError
-from doorstep.common.health import agent_report
 from doorstep.common.model.switch import Switch
-from doorstep.common.ovsdb.local import LocalDatabase
-from doorstep.common.system import stock_agent
-from doorstep.common.system.state import StateDirectory
+from doorstep.health import agent_report
+from doorstep.hypervisor import stock_agent
+from doorstep.hypervisor.ovsdb.local import LocalDatabase
+from doorstep.hypervisor.state import StateDirectory
 
 _STILL_SERVING = "Doorstep still serves what the stock agent does not"
 _STEP_SECONDS = 0.02

@@ -23,12 +23,12 @@ from doorstep.common.contracts.rehearsal import Rehearsal
 from doorstep.common.contracts.report import Report, Status
 from doorstep.common.contracts.troubles import Code
 from doorstep.common.errors import HostError, InputError
-from doorstep.common.health import agent_report, examination
 from doorstep.common.model.switch import Interface
-from doorstep.common.ovsdb import bridge
-from doorstep.common.ovsdb.local import LocalDatabase
-from doorstep.common.system import stock_agent
-from doorstep.common.system.state import StateDirectory
+from doorstep.health import agent_report, examination
+from doorstep.hypervisor import stock_agent
+from doorstep.hypervisor.ovsdb import bridge
+from doorstep.hypervisor.ovsdb.local import LocalDatabase
+from doorstep.hypervisor.state import StateDirectory
 
 _HARMLESS = (
     Code.STOCK_AGENT,

@@ -13,12 +13,12 @@ from doorstep.common.config.reader import Mention, variable_of
 from doorstep.common.config.settings import Settings
 from doorstep.common.errors import HostError, InputError
 from doorstep.common.model.channels import Channel
-from doorstep.common.ovsdb import southbound
-from doorstep.common.ovsdb.local import LocalDatabase
-from doorstep.common.system import daemons
+from doorstep.hypervisor import daemons
+from doorstep.hypervisor.ovsdb import southbound
+from doorstep.hypervisor.ovsdb.local import LocalDatabase
 from doorstep.responder import instances
 
-_NO_PROXY_PROCESS = "no Python process stands between HAProxy and Nova"
+_NO_PROXY_PROCESS = "HAProxy itself sends an ordinary guest's requests to Nova"
 _OWN_USER = "[doorstep] user names the account"
 _KEEPS_TRYING = "Doorstep reconnects within a second, for as long as it takes"
 _LOGS = "Doorstep logs to standard error"

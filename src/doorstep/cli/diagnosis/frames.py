@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from doorstep.cli.diagnosis.steps import BrokenError
-from doorstep.common.contracts.drops import NOTE_SECONDS, Drop, Handshake
+from doorstep.common.contracts.pipeline import NOTE_SECONDS, Drop, Handshake
 from doorstep.common.contracts.report import PlannedPort
-from doorstep.common.health import frames
 from doorstep.common.model.addresses import LINK_LOCAL, slot_of
+from doorstep.health import frames
 
 _LATELY = f"in the last {NOTE_SECONDS // 60} minutes"
 _MOST_SHOWN = 4

@@ -8,7 +8,7 @@ from doorstep.cli.diagnosis.switch_trace import Journey, Rule
 from doorstep.common.config.settings import Settings
 from doorstep.common.errors import DoorstepError
 from doorstep.common.model.switch import Switch
-from doorstep.common.ovsdb import database, southbound
+from doorstep.hypervisor.ovsdb import database, southbound
 
 _FIRST_INGRESS_TABLE = 8
 _SECONDS = 10.0

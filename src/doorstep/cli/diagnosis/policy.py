@@ -4,21 +4,19 @@ import time
 from pathlib import Path
 
 from doorstep.cli.diagnosis.steps import SEE_AGENT, BrokenError
-from doorstep.common.contracts.drops import NOTE_SECONDS, Handshake
-from doorstep.common.contracts.guards import PortPolicy
-from doorstep.common.contracts.identity import MapEntry
+from doorstep.common.contracts.guards import PortPolicy, settings_of
+from doorstep.common.contracts.identity import MapEntry, Route
+from doorstep.common.contracts.pipeline import NOTE_SECONDS, Handshake
 from doorstep.common.contracts.report import PlannedPort
-from doorstep.common.health import frames
 from doorstep.common.model.addresses import LINK_LOCAL, slot_of
 from doorstep.common.model.policy import written
+from doorstep.health import frames
 
 
 def check(rundir: Path, port: PlannedPort, entry: MapEntry) -> str:
-    """A guard that refuses is doing its work, so only a policy that HAProxy lacks is broken."""
+    """A guard that refuses is doing its work, so only a way round the guards is broken."""
     planned = port.metadata_policy
-    if planned is None:
-        return "the agent that set this port up is too old to enforce one"
-    if any(getattr(entry, name) != value for name, value in planned.map_fields().items()):
+    if settings_of(planned.policy) and entry.route != Route.RESPONDER:
         raise BrokenError("HAProxy does not have the port's metadata policy", SEE_AGENT)
     keys = ", ".join(f"{key}={written(value)} ({origin})" for key, (value, origin) in planned.origins().items())
     findings = [keys, _window(planned, time.time())]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from doorstep.common.errors import HostError
-from doorstep.common.system import commands
+from doorstep.hypervisor import commands
 
 _RULE = re.compile(r"\s*(\d+)\. .*priority (\d+)(?:, cookie 0x([0-9a-f]+))?$")
 _BRIDGE = re.compile(r'\s*bridge\("(.+)"\)$')

@@ -12,16 +12,17 @@ from doorstep.common.config.settings import Settings
 from doorstep.common.contracts import paths
 from doorstep.common.contracts.devices import GATEWAY_PORT
 from doorstep.common.contracts.grants import grants_for
-from doorstep.common.contracts.identity import MapEntry, Route
+from doorstep.common.contracts.identity import MapEntry, Route, signature
 from doorstep.common.contracts.lease import exemption
 from doorstep.common.contracts.report import ChannelReport, PlannedPort, Report, SkippedPort
 from doorstep.common.errors import HostError, InputError
-from doorstep.common.health import backends, nova, probe
 from doorstep.common.model import text
 from doorstep.common.model.switch import Interface, Switch
-from doorstep.common.system import commands, netns, responder_control
-from doorstep.common.system.haproxy_master import Master
-from doorstep.common.system.state import StateDirectory
+from doorstep.health import backends, nova, probe
+from doorstep.health.nova_client import NovaClient
+from doorstep.hypervisor import commands, netns, responder_control
+from doorstep.hypervisor.haproxy_master import Master
+from doorstep.hypervisor.state import StateDirectory
 from doorstep.responder import instances
 
 # Each check has a name. It returns what it found, or None if that is not worth a line, or raises BrokenError.
@@ -146,7 +147,7 @@ class _Trace:
         elif self._settings.metadata_dir:
             yield "metadata_dir", self._folder
         else:
-            if self._entry.route == Route.WITH_TRUNKS:
+            if self._entry.route != Route.DIRECT:
                 yield "responder", self._responder
             yield "nova", self._nova
         yield "lease", self._lease
@@ -180,7 +181,7 @@ class _Trace:
         return "answers"
 
     def _slot(self, path: Datapath) -> str:
-        value = self._look_up(paths.GUESTS_MAP, path.translated)
+        value = self._look_up(paths.SLOTS_MAP, path.translated)
         if value is None or (entry := MapEntry.decode(value)).port_id != self._port.port_id:
             raise BrokenError(f"HAProxy does not know slot {path.slot} as this port's", SEE_AGENT)
         self._entry = entry
@@ -243,16 +244,17 @@ class _Trace:
 
     def _nova(self) -> str:
         instance_id, project_id = self._instance(), self._entry.project_id
-        servers = backends.of_nova(self._master.statistics())
-        status = probe.ask_nova(self._directory, instance_id, project_id, self._entry.signature) if servers else None
-        if status == 403 and self._entry.second_signature:
-            status = probe.ask_nova(self._directory, instance_id, project_id, self._entry.second_signature)
+        statistics = probe.statistics(self._master)
+        servers, client = backends.of_nova(statistics), NovaClient.through_haproxy(self._directory, statistics)
+        status = client.ask(instance_id, project_id, self._entry.signature)
+        if status == 403 and (second := self._settings.nova.second_secret):
+            status = client.ask(instance_id, project_id, signature(second, instance_id))
         if status is None:
             remedy = "check Nova's metadata API, and nova_metadata_host, nova_metadata_port and the TLS options"
             raise BrokenError(f"Nova does not answer: {backends.describe(servers) or 'it has no address'}", remedy)
         if status == 403:
             raise BrokenError(*nova.WRONG_SECRET.message.split("; "))
-        if status == 404 and probe.ask_nova(self._directory, nova.NOBODY, project_id, "0") != 403:
+        if status == 404 and client.ask(nova.NOBODY, project_id, "0") != 403:
             raise BrokenError("Nova ignores the signed identity", "set [neutron] service_metadata_proxy = true in Nova")
         if status == 404:
             remedy = "the port's device_id and project must be the instance's; with cells, ask the instance's own cell"

@@ -10,7 +10,7 @@ import ovs.version
 
 from doorstep.common.config.settings import Settings
 from doorstep.common.errors import HostError
-from doorstep.common.system import commands, links
+from doorstep.hypervisor import commands, links
 
 _OLDEST_LIBRARY = "3.3"
 # Each need of Doorstep's is met by any one of these words in HAProxy's feature list.

@@ -9,13 +9,13 @@ import msgspec
 from doorstep.cli import output
 from doorstep.cli.rehearsal import bypass, verdicts
 from doorstep.cli.rehearsal.dry_plan import dry_plan
-from doorstep.cli.rehearsal.nova_client import NovaClient
 from doorstep.common.config.loader import ConfigSource
 from doorstep.common.config.settings import Nova, Settings
 from doorstep.common.contracts.rehearsal import Rehearsal
 from doorstep.common.contracts.troubles import Trouble
-from doorstep.common.health import nova
-from doorstep.common.health.nova import Instance
+from doorstep.health import nova
+from doorstep.health.nova import Instance
+from doorstep.health.nova_client import NovaClient
 
 # A whole fleet may rehearse at once, against a Nova that is serving guests.
 _AT_ONCE = 2
@@ -52,7 +52,7 @@ def rehearse(settings: Settings) -> Rehearsal:
 def _ask_nova(
     settings: Nova, instances: list[Instance]
 ) -> tuple[dict[Instance, int | None], Trouble | None, list[str]]:
-    client, secrets = NovaClient(settings), settings.secrets
+    client, secrets = NovaClient.direct(settings), settings.secrets
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         statuses = dict(
             zip(instances, pool.map(partial(nova.signed_status, client.ask, secrets), instances), strict=True)

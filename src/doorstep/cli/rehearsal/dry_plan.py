@@ -16,9 +16,8 @@ from doorstep.common.config.settings import Settings
 from doorstep.common.errors import HostError
 from doorstep.common.model.cache import PortCache
 from doorstep.common.model.switch import Switch
-from doorstep.common.ovsdb import database, southbound
-from doorstep.common.ovsdb.local import LocalDatabase
-from doorstep.common.system.state import StateDirectory
+from doorstep.hypervisor.ovsdb import internals, southbound
+from doorstep.hypervisor.ovsdb.local import LocalDatabase
 
 _SOUTHBOUND_SECONDS = 30.0
 
@@ -41,8 +40,8 @@ def dry_plan(settings: Settings) -> DryPlan:
 
 def _from_southbound(settings: Settings, switch: Switch) -> Snapshot:
     chassis_name, remotes = southbound.locate(settings.southbound, switch)
-    database.use_resolver(southbound.resolve)
-    source = OvnSource(settings.southbound, remotes, chassis_name, StateDirectory(settings.state_path))
+    internals.use_resolver(southbound.resolve)
+    source = OvnSource(settings.southbound, remotes, chassis_name)
     deadline = time.monotonic() + _SOUTHBOUND_SECONDS
     while (snapshot := source.snapshot(switch)) is None:
         if time.monotonic() > deadline:

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from doorstep.agent.snapshot import Port, Skipped
 from doorstep.common.contracts.rehearsal import RehearsedPort
 from doorstep.common.contracts.troubles import Code
-from doorstep.common.health import nova
-from doorstep.common.health.nova import Instance
 from doorstep.common.model import text
 from doorstep.common.model.switch import Switch
+from doorstep.health import nova
+from doorstep.health.nova import Instance
 
 
 def of_skipped(port: Skipped, switch: Switch) -> RehearsedPort:

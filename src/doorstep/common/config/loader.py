@@ -176,4 +176,5 @@ def _settings(read: Reader) -> Settings:
         issuer=_issuer(read),
         policy=_policy(read),
         aliases=read.optional("metadata_policy", "aliases", policy.parse_aliases) or (),
+        audit=read.raw("metadata_policy", "audit"),
     )

@@ -78,7 +78,7 @@ OPTIONS: dict[str, list[Any]] = {
             help="Several Nova endpoints, as HOST or HOST:PORT, in place of `nova_metadata_host`.",
         ),
         cfg.StrOpt("nova_tls_server_name", help="The name in Nova's certificate, if not the one dialled."),
-        _count("nova_concurrency", 64, "Requests in flight to each Nova address. A VM gets a quarter.", least=1),
+        _count("nova_concurrency", 64, "Requests in flight to each Nova address. No project gets them all.", least=1),
         _seconds(
             "nova_check_interval",
             None,
@@ -127,13 +127,18 @@ OPTIONS: dict[str, list[Any]] = {
         ),
     ],
     "metadata_policy": [
-        _policy("enabled", "`false` refuses Nova's paths. A network or a port can override each key but `aliases`."),
+        _policy("enabled", "`false` refuses Nova's paths."),
         _policy("refuse_proxied", "Refuse requests that came through a proxy, or that name another host."),
         _policy("hop_limit", "The IP hop limit of replies that carry a secret, up to 64. 0 sets none."),
         _policy("tokens", "Session tokens are `optional`, `required`, or required `after_boot`."),
         _policy("user_data", "User data is served `always`, or only during `boot`."),
         _policy("boot_seconds", "Seconds that a boot lasts, from the plug of the VM's interface."),
         cfg.ListOpt("aliases", default=[], help="Host names that `refuse_proxied` accepts beside the two addresses."),
+        cfg.BoolOpt(
+            "audit",
+            default=False,
+            help="Count and log what each guard would stop. Every request then goes through the responder.",
+        ),
     ],
     "identity": [
         cfg.StrOpt("issuer", help="The issuer of identity tokens, as `https://NAME:PORT`. If unset, there are none."),

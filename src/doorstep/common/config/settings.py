@@ -105,3 +105,4 @@ class Settings:
     # These keys of [metadata_policy] differ from the defaults.
     policy: Overrides
     aliases: tuple[str, ...]
+    audit: bool

@@ -8,12 +8,10 @@ be repeated or arrive in any order.
 | NOTICE_TOPIC | fanout | channels_changed()         | A definition or an offer changed                |
 | NOTICE_TOPIC | fanout | networks_changed(ids)      | Their open channels, or a policy, changed       |
 | NOTICE_TOPIC | fanout | server_started()           | Earlier notices may have been lost              |
-| FETCH_TOPIC  | call   | fetch(network_ids)         | {"channels": record, "open": {network: [IDs]}}  |
-| FETCH_TOPIC  | call   | fetch(network_ids,         | The same, and "policies": {ID: record} for      |
-|              | (1.1)  |       port_ids)            | each of the networks and ports that has one     |
+| FETCH_TOPIC  | call   | fetch(network_ids,         | {"channels": record, "open": {network: [IDs]},  |
+|              |        |       port_ids)            |  "policies": {network or port: record}}         |
 """
 
-VERSION = "1.0"
-POLICIES_VERSION = "1.1"
+VERSION, FETCH_VERSION = "1.0", "1.1"
 NOTICE_TOPIC = "doorstep-notices"
 FETCH_TOPIC = "doorstep-channels"

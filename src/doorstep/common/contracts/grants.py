@@ -3,7 +3,7 @@
 The agent works the grants out. HAProxy, the responder and every report only look them up.
 """
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Set
 
 from doorstep.common.contracts.identity import Identity
 
@@ -14,6 +14,11 @@ def grant_to_all(listener: str) -> str:
 
 def grant_to(listener: str, network_id: str, project_id: str) -> str:
     return f"{listener}/{network_id}/{project_id}"
+
+
+def checked(listener: str) -> str:
+    """The map of grants has this key for each channel whose backends HAProxy is to check."""
+    return f"checked/{listener}"
 
 
 def grants_for(listener: str, guest: Identity) -> tuple[str, str]:
@@ -36,5 +41,6 @@ def listeners_in(grants: Iterable[str]) -> frozenset[str]:
     return frozenset(by_listener(grants))
 
 
-def without(grants: Mapping[str, str], listeners: Container[str]) -> dict[str, str]:
-    return {grant: value for grant, value in grants.items() if grant.partition("/")[0] not in listeners}
+def without(grants: Mapping[str, str], listeners: Set[str]) -> dict[str, str]:
+    """Leave out the grants of these listeners, and their other keys."""
+    return {key: value for key, value in grants.items() if listeners.isdisjoint(key.split("/")[:2])}

@@ -1,10 +1,16 @@
-"""The agent, HAProxy and the commands agree on these facts about the guards of a metadata policy."""
+"""The agent, the responder and the commands agree on these facts about the guards of a metadata policy."""
 
 from enum import StrEnum
 
 from msgspec import Struct
 
 from doorstep.common.model.policy import KEYS, Overrides, Policy, Value, combined
+
+TOKEN_HEADER = "X-aws-ec2-metadata-token"
+TTL_HEADER = f"{TOKEN_HEADER}-ttl-seconds"
+PROXY_HEADERS = ("x-forwarded-for", "forwarded", "via")
+# The responder needs these of a guest's headers, beyond those for Nova.
+HEADERS = ("host", "metadata", *PROXY_HEADERS, TOKEN_HEADER.lower(), TTL_HEADER.lower())
 
 
 class Guard(StrEnum):
@@ -15,14 +21,9 @@ class Guard(StrEnum):
     TOKENS = "tokens"
     USER_DATA = "user_data"
 
-    @property
-    def counter(self) -> str:
-        """HAProxy counts the guard's refusals in this variable."""
-        return f"refused_{self}"
-
 
 class Setting(StrEnum):
-    """Each is a way to turn a guard on. The map, the access log and the metrics spell it like this."""
+    """Each is a way to turn a guard on. The access log and the metrics spell it like this."""
 
     DISABLED = "enabled:false"
     REFUSE_PROXIED = "refuse_proxied"
@@ -32,13 +33,12 @@ class Setting(StrEnum):
     HOP_LIMIT = "hop_limit"
 
     @property
-    def counter(self) -> str:
-        """HAProxy counts in this variable the requests that it served, and that the setting would stop."""
-        return f"would_{self.name.lower()}"
+    def guard(self) -> str:
+        return self.partition(":")[0]
 
 
 # The other would stop every request, which is not worth a count.
-REHEARSED = tuple(each for each in Setting if each != Setting.DISABLED)
+AUDITED = tuple(each for each in Setting if each != Setting.DISABLED)
 
 
 def settings_of(policy: Policy) -> list[Setting]:
@@ -51,11 +51,6 @@ def settings_of(policy: Policy) -> list[Setting]:
         Setting.HOP_LIMIT: policy.hop_limit > 0,
     }
     return [each for each in Setting if is_on[each]]
-
-
-def alias_key(name: str) -> str:
-    """grants.map has this key for each further host name that guests may use. No listener is named "host"."""
-    return f"host/{name}"
 
 
 class PortPolicy(Struct, frozen=True, omit_defaults=True):
@@ -80,12 +75,3 @@ class PortPolicy(Struct, frozen=True, omit_defaults=True):
         layers = ("host", self.host), ("network", self.network), ("port", self.port)
         setters, policy = {key: name for name, layer in layers for key, _ in layer}, self.policy
         return {key: (getattr(policy, key), setters.get(key, "default")) for key in KEYS}
-
-    def map_fields(self) -> dict[str, str]:
-        """Return the fields of a MapEntry that put this in force."""
-        policy, end = self.policy, self.window_end
-        return {
-            "guards": ",".join(settings_of(policy)),
-            "hop_limit": str(policy.hop_limit),
-            "window_end": str(2**40 if end is None else end),
-        }

@@ -1,7 +1,7 @@
 """Say who a guest is, and how that is written for HAProxy, Nova and channel backends."""
 
 import hmac
-from enum import IntEnum, StrEnum
+from enum import StrEnum
 from typing import Any, Self
 
 import msgspec
@@ -42,41 +42,23 @@ class Identity(Struct, frozen=True, kw_only=True):
 
 
 class Route(StrEnum):
-    """HAProxy sends a guest's requests for Nova's paths one of these ways."""
+    """This says which of a guest's requests may take the short way to Nova."""
 
     DIRECT = "direct"
+    # All but the documents that list its trunks may.
     WITH_TRUNKS = "trunks"
-    NO_INSTANCE = "none"
+    RESPONDER = "responder"
 
 
-class Field(IntEnum):
-    """Each field of a MapEntry has this place in guests.map. New ones go at the end."""
-
-    KEY = 1
-    ROUTE = 2
-    INSTANCE_ID = 3
-    PROJECT_ID = 4
-    SIGNATURE = 5
-    ADDRESS = 6
-    NETWORK_ID = 7
-    PORT_ID = 8
-    PROXY_IDENTITY = 9
-    CONFIRMED_INSTANCE_ID = 10
-    SHARE = 11
-    SECOND_SIGNATURE = 12
-    GUARDS = 13
-    WINDOW_END = 14
-    HOP_LIMIT = 15
-    TOKEN_KEY = 16
-    SECOND_TOKEN_KEY = 17
-    OWN_NIC = 18
-
-
-_FIELD_NAMES = [field.name.lower() for field in Field]
+# The fields of a MapEntry have these places in the map.
+MAP_FIELDS = (
+    *("route", "instance_id", "project_id", "signature", "key", "share"),
+    *("address", "network_id", "port_id", "proxy_identity", "confirmed_instance_id"),
+)
 
 
 class MapEntry(Identity, frozen=True, kw_only=True):
-    """HAProxy finds this in guests.map under a slot's address."""
+    """HAProxy finds this in its map under a slot's address."""
 
     # The responder's table has the guest under this key.
     key: str
@@ -85,29 +67,19 @@ class MapEntry(Identity, frozen=True, kw_only=True):
     # This is the guest's own address, for which the slot stands.
     address: str
     proxy_identity: str
-    # This is set only while the shared secret is being rotated.
-    second_signature: str = ""
-    # `guards.PortPolicy` gives these three.
-    guards: str = ""
-    window_end: str = ""
-    hop_limit: str = ""
-    # HAProxy reads these as base64. The second is set only while the shared secret is being rotated.
-    token_key: str = ""
-    second_token_key: str = ""
-    # This is "1" if the hypervisor vouches for the port, and it is no subport. Only then may it get an identity token.
-    own_nic: str = ""
 
     def encode(self) -> str:
-        return "|".join([getattr(self, name) or "" for name in _FIELD_NAMES])
+        return "|".join([getattr(self, name) or "" for name in MAP_FIELDS])
 
     @classmethod
     def decode(cls, value: str) -> Self:
-        fields = dict(zip(_FIELD_NAMES, value.split("|"), strict=False))
-        derived = {
-            "instance_id": fields.get("instance_id") or None,
-            "vouched": bool(fields.get("confirmed_instance_id")),
-        }
+        fields = dict(zip(MAP_FIELDS, value.split("|"), strict=True))
+        derived = {"instance_id": fields["instance_id"] or None, "vouched": bool(fields["confirmed_instance_id"])}
         return msgspec.convert(fields | derived, cls)
+
+
+def nova_headers(instance_id: str, project_id: str) -> dict[str, str]:
+    return {"X-Instance-ID": instance_id, "X-Tenant-ID": project_id}
 
 
 def signature(secret: str, instance_id: str) -> str:

@@ -14,6 +14,7 @@ WAIT_SECONDS = 30
 # HAProxy's rules cannot read the uptime. So its table has each beat of the wall clock in which the agent has
 # vouched, and the lease holds in that one and the next. Entries expire by a steady clock, whatever the wall clock does.
 TABLE, BEAT_SECONDS = "lease", LEASE_SECONDS / 2
+BEAT_MS = round(1000 * BEAT_SECONDS)
 
 
 def now() -> float:

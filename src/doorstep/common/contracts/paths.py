@@ -4,7 +4,9 @@ AGENT_SOCKET = "agent.sock"
 HAPROXY_CONFIG = "haproxy.cfg"
 HAPROXY_SOCKET = "haproxy.sock"
 HAPROXY_SCRIPT = "haproxy.lua"
-GUESTS_MAP = "guests.map"
+UNAVAILABLE_PAGE = "unavailable.http"
+# A worker reads a map's fields by their places, so a map whose fields change needs a new name.
+SLOTS_MAP = "slots.map"
 GRANTS_MAP = "grants.map"
 HELD_MAP = "held.map"
 SERVER_STATES = "servers.state"
@@ -28,8 +30,8 @@ RETRY_SOCKET = "hold.sock"
 LOG_SOCKET = "log.sock"
 NOVA_SOCKET = "nova.sock"
 PAUSE_SOCKET = "pause.sock"
-RELAY_SOCKET = "relay.sock"
-BOUND_BY_HAPROXY = (NOVA_SOCKET, PAUSE_SOCKET, RELAY_SOCKET)
+PROBE_SOCKET = "probe.sock"
+ISSUER_SOCKET = "issuer.sock"
 
 # While `doorstep takeover` has this lock, the agent may start beside a stock agent.
 TAKEOVER_LOCK = "takeover"

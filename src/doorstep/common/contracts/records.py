@@ -33,8 +33,6 @@ CHANNELS_KEY = "doorstep:channels"
 OPEN_KEY = "doorstep:open"
 TRUNK_KEY = "doorstep:trunk_id"
 POLICY_KEY = "doorstep:policy"
-# The L2 extension sets this once it has heard from a plugin that has policies. New ports then wait for theirs.
-HAS_POLICIES_KEY = "doorstep:has_policies"
 FACTS_KEY = "doorstep:facts"
 # The agent sets this to acknowledgement(facts) once it has acted on those facts: served the port, or skipped it.
 READY_KEY = "doorstep:ready"
@@ -114,10 +112,7 @@ def acknowledgement(encoded_facts: str) -> str:
 
 
 def encode_facts(facts: PortFacts) -> str:
-    record = asdict(facts) | {"network_policy": dict(facts.network_policy), "policy": dict(facts.policy)}
-    # Without these, an upgrade would change every port's record.
-    unset = [key for key in ("network_policy", "policy", "awaits_policy", "arriving") if not record[key]]
-    return encode({key: value for key, value in record.items() if key not in unset})
+    return encode(asdict(facts) | {"network_policy": dict(facts.network_policy), "policy": dict(facts.policy)})
 
 
 def decode_facts(encoded: str, omissions: list[str] | None = None) -> PortFacts:

@@ -4,7 +4,7 @@ import json
 from typing import Any, Self
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 from doorstep.common.contracts.devices import Attachment, BridgePort, MetadataPort
 from doorstep.common.contracts.grants import grant_to, is_granted
@@ -41,8 +41,7 @@ class PlannedPort(Identity, frozen=True, kw_only=True, omit_defaults=True, tag_f
     omissions: tuple[str, ...] = ()
     # On OVN, ovn-controller must take packets from these ports of the integration bridge.
     ovn_ofports: tuple[int, ...] = ()
-    # An agent that enforces no policy reports none.
-    metadata_policy: PortPolicy | None = None
+    metadata_policy: PortPolicy = field(default_factory=PortPolicy)
 
     @property
     def held_by(self) -> str | None:

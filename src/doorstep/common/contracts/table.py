@@ -14,6 +14,7 @@ from msgspec import Struct, field
 from doorstep.common.contracts.identity import Identity
 from doorstep.common.contracts.paths import PASSWORDS
 from doorstep.common.model.difference import edits
+from doorstep.common.model.policy import Policy
 
 
 class ResponderSettings(Struct, frozen=True):
@@ -29,6 +30,13 @@ class ResponderSettings(Struct, frozen=True):
     access_log_lines: int = 0
     # This is the folder of posted passwords.
     passwords: str = PASSWORDS
+    nova_concurrency: int = 1
+    # A request waits this long for a place at Nova.
+    nova_seconds: int = 1
+    aliases: tuple[str, ...] = ()
+    audit: bool = False
+    # This is None on a host with no issuer.
+    tokens_per_minute: int | None = None
 
 
 class GuestEntry(Identity, frozen=True, kw_only=True):
@@ -36,6 +44,14 @@ class GuestEntry(Identity, frozen=True, kw_only=True):
     vm: str | None = field(name="machine")
     # Each pair is a slot and the guest's address for which it stands.
     slots: tuple[tuple[int, str], ...]
+    # There are two of each while the shared secret is being rotated. Tokens are issued under the first key.
+    signatures: tuple[str, ...] = ()
+    token_keys: tuple[str, ...] = ()
+    policy: Policy = Policy()
+    # The boot window closes at this Unix time, or never.
+    window_end: int | None = None
+    # The hypervisor vouches for the port, and it is no subport.
+    is_own_nic: bool = False
 
 
 class SubportEntry(Struct, frozen=True):
@@ -144,3 +160,7 @@ class Counters(Struct, frozen=True):
     udp: dict[str, UdpCounters]
     # Each resource was at its limit this often.
     limited: dict[str, int] = field(default_factory=dict)
+    # Each guard has refused this many requests, and each setting that is off would have stopped this many.
+    refused: dict[str, int] = field(default_factory=dict)
+    would_stop: dict[str, int] = field(default_factory=dict)
+    lease_waits: int = 0

@@ -53,6 +53,15 @@ REMOTE = frozenset(
 )
 
 
+# Every port passes through these as it comes and goes.
+_OF_A_PLUG = Code.FACTS_MISSING, Code.BINDING_MISSING, Code.METADATA_PORT_MISSING
+
+
+def grace_seconds(code: Code | None) -> float:
+    """A trouble is logged, and told to Neutron, only once it has lasted this long."""
+    return 5.0 if code in _OF_A_PLUG else 1.0
+
+
 class Trouble(Struct, frozen=True, omit_defaults=True):
     code: Code
     message: str

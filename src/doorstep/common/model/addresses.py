@@ -69,6 +69,10 @@ def link_local_of(mac: str) -> str:
     return str(IPv6Address("fe80::") + int.from_bytes(interface_id))
 
 
+def is_alias(peer: str) -> bool:
+    return peer.startswith(("241.", _ALIAS_BLOCK))
+
+
 def slot_of(peer: str) -> int | None:
     """The slot of an address or an alias, as the gateway's kernel prints it."""
     if peer.startswith("240.0."):

@@ -76,7 +76,7 @@ def usable_overrides(given: object, omissions: list[str]) -> Overrides:
 
 
 def parse_aliases(names: Iterable[str]) -> tuple[str, ...]:
-    """Return them as HAProxy compares them: in lower case, and with no final dot."""
+    """Return them as the guard compares them: in lower case, and with no final dot."""
     given = [each.strip() for each in names if each.strip()]
     return tuple(sorted({text.token(each, "host name").lower().removesuffix(".") for each in given}))
 

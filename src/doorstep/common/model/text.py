@@ -56,10 +56,9 @@ def mac(value: object) -> str:
 
 
 def decode(data: bytes) -> str:
-    """Read a text file as editors save it: UTF-8 or UTF-16, with any line ending."""
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    """Read a text file as editors save it: UTF-8, with or without a byte order mark, and with any line ending."""
     try:
-        text = data.decode(encoding)
+        text = data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"line {line} is not UTF-8; save the file as UTF-8") from None

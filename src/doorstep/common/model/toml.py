@@ -8,46 +8,27 @@ from typing import Any
 from doorstep.common.errors import InputError
 from doorstep.common.model import text
 
-MAX_DEPTH = 16
-MAX_NUMBER_LENGTH = 100
-MAX_KEYS = 100_000
-MAX_TOKENS = 500_000
-
-# A string need not end, so that no character is looked at twice.
-_TOKEN = re.compile(
-    r'''"""[^"\\]*(?:(?:\\.|"(?!""))[^"\\]*)*(?:"{3,5})?|"[^"\\\n]*(?:\\[^\n][^"\\\n]*)*"?'''
-    r"""|'''[^']*(?:'(?!'')[^']*)*(?:'{3,5})?|'[^'\n]*'?|#[^\n]*|[\w+-]+|[][{}.=,]""",
-    re.DOTALL,
-)
+MAX_DEPTH, MAX_DIGITS = 16, 1000
+# Each key, table and item of a list has one of these characters.
+MAX_MARKS = 500_000
+_DEEP_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MAX_DEPTH + 1}}}""")
 
 
 def parse(data: bytes) -> dict[str, Any]:
     content = text.decode(data)
-    _check_size(content)
+    too_deep = InputError(f"a key or value is nested more than {MAX_DEPTH} deep")
+    if sum(map(content.count, ",#")) + 4 * sum(map(content.count, "=[{")) + 2 * content.count(".") > MAX_MARKS:
+        raise InputError("the file has far more keys and values than it can use")
+    if re.search(rf"\b[0-9]\w{{{MAX_DIGITS}}}", content):
+        raise InputError(f"a number has more than {MAX_DIGITS} digits")
+    if _DEEP_KEY.search(content):
+        raise too_deep
     try:
         return tomllib.loads(content)
+    except RecursionError:
+        raise too_deep from None
     except ValueError as error:
         raise InputError(f"not valid TOML: {error}{_lookalike(content, str(error))}") from None
-
-
-def _check_size(content: str) -> None:
-    depth = dots = keys = 0
-    for count, found in enumerate(_TOKEN.finditer(content)):
-        token, problem = found[0], None
-        if token == ".":
-            dots += 1
-        elif token in "[]{}=,":
-            depth, dots = depth + (token in "[{") - (token in "]}"), 0
-        keys += token in ".=[{"
-        if depth > MAX_DEPTH or dots > MAX_DEPTH:
-            problem = f"a key or value is nested more than {MAX_DEPTH} deep"
-        elif len(token) > MAX_NUMBER_LENGTH and token[0] in "+-0123456789":
-            problem = f"a number has more than {MAX_NUMBER_LENGTH} digits"
-        elif keys > MAX_KEYS or count > MAX_TOKENS:
-            problem = "the file has far more keys and values than it can use"
-        if problem:
-            line = content.count("\n", 0, found.start()) + 1
-            raise InputError(f"line {line}: {problem}")
 
 
 def _lookalike(content: str, complaint: str) -> str:

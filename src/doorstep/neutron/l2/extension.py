@@ -17,7 +17,7 @@ from neutron_lib.plugins.ml2 import ovs_constants
 from oslo_config import cfg
 
 from doorstep.common.contracts import records
-from doorstep.neutron import releases
+from doorstep.neutron import internals
 from doorstep.neutron.l2 import state_report
 from doorstep.neutron.l2.hold import Hold
 from doorstep.neutron.l2.local_ovsdb import LocalOvsdb
@@ -48,7 +48,7 @@ class DoorstepExtension(l2_extension.L2AgentExtension):
         if driver_type != ovs_constants.EXTENSION_DRIVER_TYPE:
             LOG.error("The doorstep extension works only in the Open vSwitch agent, not in %s", driver_type)
             return
-        if refusal := releases.refusal():
+        if refusal := internals.refusal(internals.IN_AGENT):
             LOG.error("The doorstep extension is off: %s", refusal)
             return
         self._bridge = self._api.request_int_br()
@@ -74,7 +74,7 @@ class DoorstepExtension(l2_extension.L2AgentExtension):
         plugin_rpc = self._api.plugin_rpc
         try:
             local = LocalOvsdb(self._bridge)
-            state_report.extend_reports(agent.state_rpc, local.host_record)
+            internals.add_to_state_reports(agent, functools.partial(state_report.with_record, local.host_record))
             publisher = Publisher(local, plugin_rpc.remote_resource_cache, self._hold)
             for resource in (resources.PORT, resources.NETWORK, resources.SUBNET):
                 for event in (events.AFTER_UPDATE, events.AFTER_DELETE):
@@ -84,19 +84,12 @@ class DoorstepExtension(l2_extension.L2AgentExtension):
             LOG.exception("The doorstep extension could not start; new ports will get no metadata")
             return
         self._publisher = publisher
-        self._hold_reports(plugin_rpc, publisher)
-
-    def _hold_reports(self, plugin_rpc: Any, publisher: Publisher) -> None:
         # Waiting in handle_port would cost one wait for each port, before its firewall is set up.
         # Here a whole batch waits once, and Doorstep has usually finished by then.
-        report = plugin_rpc.update_device_list
+        internals.before_ports_are_up(plugin_rpc, functools.partial(self._wait_for, publisher))
 
-        @functools.wraps(report)
-        def hold_then_report(context: Any, devices_up: Any, *rest: Any, **named: Any) -> Any:
-            try:
-                self._hold.wait(devices_up, publisher.refresh)
-            except Exception:
-                LOG.exception("Reporting ports as up without waiting for Doorstep")
-            return report(context, devices_up, *rest, **named)
-
-        plugin_rpc.update_device_list = hold_then_report
+    def _wait_for(self, publisher: Publisher, port_ids: Any) -> None:
+        try:
+            self._hold.wait(port_ids, publisher.refresh)
+        except Exception:
+            LOG.exception("Reporting ports as up without waiting for Doorstep")

@@ -17,6 +17,7 @@ from neutron_lib import context as neutron_context
 from neutron_lib import rpc
 
 from doorstep.common.contracts import bus
+from doorstep.neutron import internals
 from doorstep.neutron.l2.policies import Policies
 from doorstep.neutron.work_queue import WorkQueue
 
@@ -68,7 +69,7 @@ class ChannelFeed:
         self._reconnected = reconnected
         self._network_ids: frozenset[str] = frozenset()
         self._port_ids: frozenset[str] = frozenset()
-        self._has_plugin = self._has_policies = False
+        self._has_plugin = False
         self._fetches: WorkQueue[None] = WorkQueue(
             "fetch channels from Neutron's doorstep service plugin (harmless if it has none)",
             lambda _: self._fetch(),
@@ -103,38 +104,27 @@ class ChannelFeed:
         port_ids, network_ids = self._port_ids, self._network_ids
         answer = self._call(sorted(network_ids), sorted(port_ids))
         opened = {network_id: tuple(answer["open"].get(network_id, ())) for network_id in network_ids}
-        self.latest = FetchedChannels(answer["channels"], opened, Policies(port_ids, answer.get("policies")))
+        self.latest = FetchedChannels(answer["channels"], opened, Policies(port_ids, answer["policies"]))
         if network_ids != self._network_ids or not self._port_ids <= port_ids:
             self._ask()
         self._changed()
 
     def _call(self, network_ids: list[str], port_ids: list[str]) -> Any:
-        """An old plugin logs an error for the newer call, so that is made only after an answer that had policies."""
-        plugin = rpc.get_client(oslo_messaging.Target(topic=bus.FETCH_TOPIC, version=bus.VERSION))
+        plugin = rpc.get_client(oslo_messaging.Target(topic=bus.FETCH_TOPIC, version=bus.FETCH_VERSION))
         context = neutron_context.get_admin_context_without_session()
-        had_policies, self._has_policies = self._has_policies, False
-        if not had_policies:
-            answer = plugin.prepare(timeout=_FETCH_TIMEOUT).call(context, "fetch", network_ids=network_ids)
-            if "policies" not in answer:
-                return answer
-        newer = plugin.prepare(version=bus.POLICIES_VERSION, timeout=_FETCH_TIMEOUT)
-        answer = newer.call(context, "fetch", network_ids=network_ids, port_ids=port_ids)
-        self._has_policies = True
-        return answer
+        return plugin.prepare(timeout=_FETCH_TIMEOUT).call(context, "fetch", network_ids=network_ids, port_ids=port_ids)
 
     def _watch_connection(self, server: Any) -> None:
         """Fetch after each reconnection, since notices are lost with a broker's queues. Watching sends no message."""
         try:
-            # oslo.messaging has no public way to learn of a reconnection.
-            connection = server.listener._poll_style_listener.conn.connection
-            known = connection.channel
+            known = internals.bus_channel(server)
         except AttributeError:
             LOG.warning("Reconnections are not visible; fetching channels every %d s", _BLIND_FETCH_SECONDS)
             while True:
                 time.sleep(_BLIND_FETCH_SECONDS)
                 self._ask()
         while True:
-            current = connection.channel
+            current = internals.bus_channel(server)
             # The pause also lets a new connection declare its queue before the fetch.
             time.sleep(_CONNECTION_CHECK_SECONDS)
             if current is not None and current is not known:

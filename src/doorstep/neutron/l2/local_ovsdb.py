@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from doorstep.common.contracts import records
-from doorstep.common.contracts.host_record import HOST_BRIDGE, HOST_KEY
+from doorstep.common.contracts.devices import BRIDGE
+from doorstep.common.contracts.host_record import HOST_KEY
 from doorstep.neutron import ovsdb
 
 # Neutron joins a trunk's bridge to br-int with patch ports, whose names say what they are.
@@ -40,7 +41,6 @@ class Contents:
     # The keys are the IDs of the trunks' parent ports.
     trunks: dict[str, TrunkBridge]
     channels: str | None
-    has_policies: bool
 
 
 class LocalOvsdb:
@@ -66,7 +66,7 @@ class LocalOvsdb:
     def host_record(self) -> str | None:
         """Read it without a transaction, which would hold the agent's report while the database is away."""
         with self._api.ovsdb_connection.lock:
-            found = (row.external_ids.get(HOST_KEY) for row in self._rows("Bridge") if row.name == HOST_BRIDGE)
+            found = (row.external_ids.get(HOST_KEY) for row in self._rows("Bridge") if row.name == BRIDGE)
             return next(found, None)
 
     def write(self, facts: Mapping[uuid.UUID, str | None], host_keys: Mapping[str, str]) -> None:
@@ -102,7 +102,7 @@ class LocalOvsdb:
                 if port.name.startswith(_PARENT_ON_TRUNK_BRIDGE):
                     trunks[port_id] = TrunkBridge(bridge.uuid, subports)
         ids: Mapping[str, str] = next((root.external_ids for root in self._rows("Open_vSwitch")), {})
-        return Contents(rows, trunks, ids.get(records.CHANNELS_KEY), records.HAS_POLICIES_KEY in ids)
+        return Contents(rows, trunks, ids.get(records.CHANNELS_KEY))
 
 
 def _port_row(port: Any, port_id: str) -> PortRow:

@@ -57,8 +57,8 @@ class Publisher:
         unready: set[str] = set()
         network_ids: set[str] = set()
         port_ids: set[str] = set()
-        policies = channels.policies if channels else Policies()
-        has_plugin = policies.by_owner is not None or contents.has_policies
+        policies = channels.policies if channels else Policies((), {})
+        has_plugin = channels is not None or contents.channels is not None
         failures: list[Exception] = []
         with self._finder.one_pass(contents.trunks):
             for row in contents.ports:
@@ -79,8 +79,6 @@ class Publisher:
         self._feed.follow(network_ids, port_ids, has_served=contents.channels is not None)
         self._gateways.keep_only(network_ids)
         host_keys = {records.CHANNELS_KEY: channels.record} if channels and channels.record != contents.channels else {}
-        if has_plugin and not contents.has_policies:
-            host_keys[records.HAS_POLICIES_KEY] = records.encode({})
         if edits or host_keys:
             self._ovsdb.write(edits, host_keys)
         without_device = {row.port_id for row in contents.ports if not row.has_device}

@@ -17,7 +17,7 @@ _Notice = tuple[str, str]
 
 
 class _FetchEndpoint:
-    target = oslo_messaging.Target(version=bus.POLICIES_VERSION)
+    target = oslo_messaging.Target(version=bus.FETCH_VERSION)
 
     @db_api.retry_if_session_inactive()
     def fetch(self, context: Any, network_ids: list[str], port_ids: Sequence[str] = ()) -> dict[str, object]:

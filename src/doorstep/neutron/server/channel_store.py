@@ -109,7 +109,7 @@ def _save(context: Any, row: ChannelRow, fields: Mapping[str, Any]) -> None:
     if other := others.filter_by(transport=channel.transport, port=channel.port).first():
         raise refusals.ChannelPortTaken(transport=other.transport.upper(), port=other.port, name=other.name)
 
-    # Only what was set is kept, so a host with an older Doorstep meets no key that nobody asked for.
+    # Only what was set is kept, so that the rest follows the defaults.
     settings = {key: getattr(channel, key) for key in api.SETTINGS if keys[key]}
     settings["backends"] = [str(backend) for backend in channel.backends]
     if "headers" in settings:

@@ -18,8 +18,6 @@ class Sighting(NamedTuple):
     is_running: bool
     # This is None if the host reports nothing, and otherwise whatever it sent.
     record: object
-    # On ML2/OVS, policies reach the agent only through an extension that knows of them.
-    passes_policies: bool = True
 
     @property
     def name(self) -> str:
@@ -59,7 +57,7 @@ def describe_host(seen: Sighting, wanted: Wanted) -> dict[str, Any]:
         "troubles": [{"code": code, "message": message} for code, message in record.troubles.items()],
         "ports": record.ports,
         "channels": "behind" if is_behind else "unknown" if record.openings is None else "current",
-        "metadata_policy": "enforced" if record.policies and seen.passes_policies else "unsupported",
+        "metadata_policy": "enforced",
     }
 
 

@@ -3,11 +3,9 @@
 No host can then see the port without its policy. `ovn_delivery` makes every later change.
 """
 
-import functools
 from typing import Any
 
 from neutron.common.ovn import utils
-from neutron.plugins.ml2.drivers.ovn.mech_driver.ovsdb.ovn_client import OVNClient
 from neutron_lib import context as neutron_context
 from neutron_lib.db import api as db_api
 
@@ -16,19 +14,8 @@ from doorstep.neutron.server import policy_store
 from doorstep.neutron.server.policy_api import ATTRIBUTE
 
 
-def add_policy_to_rows() -> None:
-    """Neutron has no hook for a port's external_ids, so this wraps the method that makes them."""
-    original = OVNClient.get_external_ids_from_port
-
-    @functools.wraps(original)
-    def with_policy(client: Any, *arguments: Any) -> Any:
-        details, external_ids = original(client, *arguments)
-        # Later releases pass a context before the port.
-        if record := _record_of(arguments[-1]):
-            external_ids[records.POLICY_KEY] = record
-        return details, external_ids
-
-    OVNClient.get_external_ids_from_port = with_policy
+def policy_ids(port: dict[str, Any]) -> dict[str, str]:
+    return {records.POLICY_KEY: record} if (record := _record_of(port)) else {}
 
 
 def _record_of(port: dict[str, Any]) -> str | None:

@@ -1,7 +1,6 @@
 """The service plugin `doorstep` turns each API request into a transaction, and then has the change delivered."""
 
 from collections.abc import Iterable
-from types import SimpleNamespace
 from typing import Any, Protocol
 
 from neutron.api import extensions as neutron_extensions
@@ -14,7 +13,7 @@ from neutron_lib.db import utils as db_utils
 from neutron_lib.plugins import directory
 from neutron_lib.services import base
 
-from doorstep.neutron import releases
+from doorstep.neutron import internals
 from doorstep.neutron.server import api, channel_store, extensions, openings, ovn_new_ports, policy_api, policy_store
 from doorstep.neutron.server.bus_delivery import BusDelivery
 from doorstep.neutron.server.ovn_delivery import OvnDelivery
@@ -43,21 +42,20 @@ class ChannelsPlugin(base.ServicePluginBase):
     __filter_validation_support = True
 
     def __init__(self) -> None:
-        if refusal := releases.refusal():
+        if refusal := internals.refusal(internals.IN_SERVER):
             # Neutron would bury any other exception under tracebacks, and stop all the same.
             raise SystemExit(f"The doorstep service plugin cannot load: {refusal}")
         super().__init__()
         neutron_extensions.append_api_extensions_path(list(extensions.__path__))
         model_query.register_hook(Network, api.ALIAS, None, None, result_filters=openings.filter_networks)
         ml2 = directory.get_plugin()
-        # The operator need not name it in `extension_drivers` too.
-        ml2.extension_manager.ordered_ext_drivers.append(SimpleNamespace(name="doorstep", obj=policy_store.Driver()))
+        internals.add_extension_driver(ml2, "doorstep", policy_store.Driver())
         drivers = ml2.mechanism_manager.mech_drivers
         self._ovn = OvnDelivery(drivers["ovn"].obj) if "ovn" in drivers else None
         self._bus = BusDelivery() if "openvswitch" in drivers else None
         self._deliveries: list[Delivery] = [each for each in (self._ovn, self._bus) if each]
         if self._ovn:
-            ovn_new_ports.add_policy_to_rows()
+            internals.add_to_ovn_ports(ovn_new_ports.policy_ids)
 
     @classmethod
     def get_plugin_type(cls) -> str:

@@ -10,7 +10,7 @@ from neutron_lib import constants
 from oslo_config import cfg
 from oslo_utils import timeutils
 
-from doorstep.common.contracts.host_record import ANSWER_KEY, CONFIGURATION_KEY, HOST_KEY, POLICIES_KEY
+from doorstep.common.contracts.host_record import ANSWER_KEY, CONFIGURATION_KEY, HOST_KEY
 from doorstep.neutron import ovsdb
 from doorstep.neutron.server.fleet import Sighting
 
@@ -48,7 +48,7 @@ def on_ovs(context: Any) -> list[Sighting]:
             entry = json.loads(configurations).get(CONFIGURATION_KEY)
             is_running = entry is not None and entry.get("running") is True and heard_at >= recently
             record = None if entry is None else entry.get("record", False)
-            found.append(Sighting(host, "ovs", is_running, record, bool(entry and entry.get(POLICIES_KEY))))
+            found.append(Sighting(host, "ovs", is_running, record))
         except (ValueError, AttributeError, RecursionError):
             found.append(Sighting(host, "ovs", False, False))
     return found

@@ -16,6 +16,7 @@ from doorstep.common.contracts.grants import is_granted
 from doorstep.common.contracts.table import ChannelEntry, UdpBackend, UdpCounters
 from doorstep.common.model.addresses import LINK_LOCAL, slot_of
 from doorstep.responder.answers import complain
+from doorstep.responder.lease import Lease
 from doorstep.responder.table import LiveTable
 from doorstep.responder.udp.backends import Backend, Pool
 from doorstep.responder.udp.backlog import Backlog
@@ -58,7 +59,7 @@ class _Channel:
 
 
 class Relay:
-    def __init__(self, known: LiveTable, gateway_socket: Callable[[int], socket.socket]) -> None:
+    def __init__(self, known: LiveTable, held: Lease, gateway_socket: Callable[[int], socket.socket]) -> None:
         self._table, self._gateway_socket = known, gateway_socket
         self._loop = asyncio.get_running_loop()
         self._channels: dict[str, _Channel] = {}
@@ -67,15 +68,11 @@ class Relay:
         self._room = min(_MOST_FLOWS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
         # Listening may take half of that, so that flows have the rest.
         self._fronts_left = self._room // 2
-        self._lease_end, self._backlog = 0.0, Backlog()
+        self._lease, self._backlog = held, Backlog()
+        held.observers.append(self._backlog.deliver)
         self._sweeper: asyncio.TimerHandle | None = None
         known.observers.append(self._follow_table)
         self._follow_table()
-
-    def renew_lease(self, end: float) -> None:
-        self._lease_end = max(self._lease_end, end)
-        if lease.now() < self._lease_end:
-            self._backlog.deliver()
 
     def counters(self) -> dict[str, UdpCounters]:
         return {
@@ -131,7 +128,7 @@ class Relay:
 
     def _from_guests(self, channel: _Channel, front: socket.socket) -> None:
         now = lease.now()
-        must_wait = channel.entry.needs_lease and now >= self._lease_end
+        must_wait = channel.entry.needs_lease and not self._lease.is_held
         for _ in range(_BATCH):
             try:
                 data, peer = front.recvfrom(_LARGEST)

@@ -1,32 +1,38 @@
-"""Put the whole configuration together. Paths in it are relative to the state folder."""
+"""Work out the values that `haproxy.cfg.j2` and `channel.cfg.j2` need, and put the whole configuration together."""
 
 import hashlib
-from collections.abc import Mapping, Set
+import zlib
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, field
+from importlib import resources
+from typing import Any
 
 from msgspec.structs import replace
 
-from doorstep.agent.plan.haproxy import checks, guards, lease, limits, script
-from doorstep.agent.plan.haproxy.channel_sections import (
-    added_header_bytes,
-    channel_section,
-    channel_servers,
-)
-from doorstep.agent.plan.haproxy.metadata import MAX_REQUEST_BYTES, metadata_sections
-from doorstep.agent.plan.haproxy.nova import nova_servers
-from doorstep.agent.plan.haproxy.syntax import Environment, section
-from doorstep.agent.plan.haproxy.tls import certificate_files
-from doorstep.agent.snapshot import Services
-from doorstep.common.contracts import paths
+from doorstep.agent.plan.haproxy import headers, tls
+from doorstep.agent.plan.haproxy.syntax import Environment, Server, render
+from doorstep.agent.snapshot import Listener, Servers, Services
+from doorstep.common.contracts import issuance, paths, proxy
+from doorstep.common.contracts.grants import grant_to_all
+from doorstep.common.model.channels import Endpoint
 
 # These files are for listeners, health checks and the like.
 _SPARE_DESCRIPTORS = 64
 # HAProxy needs this much of a buffer for its own book-keeping, and again for the identity that it adds.
 _SPARE_BYTES = 2048
 _MOST_ADDED_BYTES = 16384
+_PAUSE_MS = 250
+# New channel connections are averaged over this, so that a burst passes.
+_BURST_SECONDS = 10
 # These files tell a new worker of the old ones, and are blank between reloads. The 1 is a format's version.
 NO_HANDOVER = {paths.SERVER_STATES: b"1\n", paths.HELD_MAP: b""}
-_SCRIPT = script.SCRIPT + checks.SCRIPT + lease.SCRIPT
+_FIXED_FILES = {
+    paths.HAPROXY_SCRIPT: (resources.files(__package__) / paths.HAPROXY_SCRIPT).read_bytes(),
+    paths.UNAVAILABLE_PAGE: (
+        "HTTP/1.1 503 Service Unavailable\r\nContent-Type: text/plain\r\nRetry-After: 1\r\n"
+        f"Content-Length: {len(proxy.UNAVAILABLE) + 1}\r\n\r\n{proxy.UNAVAILABLE}\n"
+    ).encode(),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,70 +62,78 @@ def proxy_config(services: Services, environment: Environment) -> ProxyConfig:
     proxied = [listener for listener in services.listeners if listener.channel.transport == "tcp"]
     spare = _SPARE_DESCRIPTORS + 4 * settings.proxy_threads + len(services.nova_servers)
     spare += sum(2 + len(listener.servers) for listener in proxied)
-    host_limit = max(64, min(settings.limits.host_connections, (environment.max_descriptors - spare) // 2))
-    rewrite = _SPARE_BYTES + min(max(map(added_header_bytes, proxied), default=0), _MOST_ADDED_BYTES)
-    timeouts = settings.timeouts
-    channels = {each.name: channel_section(each, settings, environment, host_limit) for each in proxied}
-    sections = [
-        "# Written by doorstep agent, which overwrites any change.\n",
-        section(
-            "global",
-            [
-                f"chroot {paths.JAIL}",
-                f"uid {environment.uid}",
-                f"gid {environment.gid}",
-                f"nbthread {settings.proxy_threads}",
-                f"maxconn {host_limit}",
-                "no strict-limits",
-                # A stray second copy must fail to bind, rather than share the guests.
-                "noreuseport",
-                # No larger than it must be: each request's whole buffer is copied, in case of a retry.
-                f"tune.bufsize {MAX_REQUEST_BYTES + _SPARE_BYTES + rewrite}",
-                f"tune.maxrewrite {rewrite}",
-                "tune.ssl.cachesize 0",
-                # Else HAProxy loads every CA of the system, for a client that is never used.
-                "httpclient.ssl.verify none",
-                # Newer versions warn unless they are told, though the script reads no sample.
-                *(".if version_atleast(3.1.1)", "tune.lua.bool-sample-conversion normal", ".endif"),
-                f"lua-load {paths.HAPROXY_SCRIPT}",
-                "spread-checks 20",
-                f"server-state-file {paths.SERVER_STATES}",
-                *limits.variables(),
-                *guards.variables(),
-            ],
+    common: dict[str, Any] = {
+        "settings": settings,
+        "limits": settings.limits,
+        "host": environment,
+        "host_connections": max(64, min(settings.limits.host_connections, (environment.max_descriptors - spare) // 2)),
+        "burst_seconds": _BURST_SECONDS,
+    }
+    servers = {each.name: _channel_servers(each) for each in proxied}
+    channels = {each.name: _channel_section(each, servers[each.name], common) for each in proxied}
+    nova = servers[proxy.NOVA] = _nova_servers(services, environment)
+    # HAProxy's table can count two rates.
+    windows = [rate.seconds for rate in settings.limits.rates]
+    main = render(
+        "haproxy.cfg.j2",
+        **common,
+        timeouts=settings.timeouts,
+        rate_tables={proxy.METADATA_TABLE: windows[:2]} | ({"rate1": windows[2:]} if windows[2:] else {}),
+        nova=nova,
+        # Of several addresses, only an idle one will do, so that one that has begun to hang gets no second request.
+        short_way_places=1 if len(nova) > 1 else proxy.places_per_vm(settings.nova.concurrency),
+        issuer=_named(
+            "issuer", services.issuer_servers, lambda each: tls.for_name(services.issuer_credentials, each.host)
         ),
-        section(
-            "defaults",
-            [
-                "mode http",
-                "backlog 4096",
-                # One HTTP/2 connection could carry a hundred requests past the connection limit.
-                "option disable-h2-upgrade",
-                # At a reload, closing an idle connection could cross the guest's next request.
-                "option idle-close-on-response",
-                # A guest that gives up frees its place. HAProxy 2.6.12 needs this in the frontend too, which
-                # can only inherit it.
-                "option abortonclose",
-                "load-server-state-from-file global",
-                "timeout connect 3s",
-                f"timeout client {timeouts.client}s",
-                f"timeout server {timeouts.server}s",
-                f"timeout http-request {timeouts.http_request}s",
-                f"timeout http-keep-alive {timeouts.http_keep_alive}s",
-            ],
-        ),
-        *metadata_sections(services, environment),
-        *limits.tables(settings.limits),
-        lease.SECTION,
-        # This loads the maps even with no channel, so that every worker takes the same edits.
-        section(
-            "backend grants", [f"acl unused str(-),map({name}) -m found" for name in (paths.GRANTS_MAP, paths.HELD_MAP)]
-        ),
-        *channels.values(),
+        issuer_seconds=issuance.LOOKUP_SECONDS + 2,
+        pause_ms=_PAUSE_MS,
+        spare_bytes=_SPARE_BYTES,
+        rewrite_bytes=_SPARE_BYTES + min(max(map(headers.added_bytes, proxied), default=0), _MOST_ADDED_BYTES),
+    )
+    text = "\n".join([main, *channels.values()])
+    fingerprint = hashlib.sha256(b"".join([text.encode(), *_FIXED_FILES.values()])).hexdigest()[:16]
+    return ProxyConfig(
+        text=f"{text}\nglobal\n    description {fingerprint}\n",
+        files={**_FIXED_FILES, **NO_HANDOVER, **tls.certificate_files(services)},
+        fingerprint=fingerprint,
+        servers={backend: {each.name: str(each.address) for each in named} for backend, named in servers.items()},
+        channels=channels,
+        basis=(replace(services, listeners=(), channels_digest=None), environment),
+    )
+
+
+def _nova_servers(services: Services, environment: Environment) -> list[Server]:
+    """A host prefers its first address, so each host begins the list at another place."""
+    servers, is_tls = services.nova_servers, services.settings.nova.tls
+    start = zlib.crc32(environment.namespace.encode()) % max(1, len(servers))
+    return _named(
+        "nova", servers[start:] + servers[:start], lambda each: tls.for_nova(services, each) if is_tls else ""
+    )
+
+
+def _channel_servers(listener: Listener) -> list[Server]:
+    channel = listener.channel
+
+    def options(written: Endpoint) -> str:
+        return tls.for_name(listener.credentials, channel.tls_server_name or written.host) if channel.tls else ""
+
+    return _named("backend", listener.servers, options)
+
+
+def _named(prefix: str, servers: Servers, tls_options: Callable[[Endpoint], str]) -> list[Server]:
+    return [
+        Server(f"{prefix}{n}", address, written, tls_options(written)) for n, (written, address) in enumerate(servers)
     ]
-    fingerprint = hashlib.sha256("".join(sections).encode() + _SCRIPT).hexdigest()[:16]
-    sections.append(section("global", [f"description {fingerprint}"]))
-    files = {paths.HAPROXY_SCRIPT: _SCRIPT, **NO_HANDOVER, **certificate_files(services)}
-    servers = {"nova": nova_servers(services), **{each.name: channel_servers(each) for each in proxied}}
-    basis = replace(services, listeners=(), channels_digest=None), environment
-    return ProxyConfig("\n".join(sections), files, fingerprint, servers, channels, basis)
+
+
+def _channel_section(listener: Listener, servers: list[Server], common: Mapping[str, Any]) -> str:
+    return render(
+        "channel.cfg.j2",
+        **common,
+        name=listener.name,
+        channel=listener.channel,
+        grant_to_all=grant_to_all(listener.name),
+        dropped_headers=headers.dropped(listener.channel),
+        headers=headers.added(listener),
+        servers=servers,
+    )

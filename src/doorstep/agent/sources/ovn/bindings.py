@@ -13,7 +13,7 @@ from doorstep.common.errors import InputError
 from doorstep.common.model import text
 from doorstep.common.model.addresses import is_ipv4
 from doorstep.common.model.policy import Overrides
-from doorstep.common.ovsdb.database import Row
+from doorstep.hypervisor.ovsdb.database import Row
 
 _MAC = re.compile(r"\s*([0-9a-f]{1,2}(?::[0-9a-f]{1,2}){5})(?!\S)")
 _IPV4 = re.compile(r"(?<= )[0-9]{1,3}(?:\.[0-9]{1,3}){3}(?![^ ])")

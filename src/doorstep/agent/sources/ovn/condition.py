@@ -7,8 +7,8 @@ that is no longer needed stays until the next one has to be added.
 
 from collections.abc import Mapping
 
-from doorstep.common.ovsdb.database import Database, as_uuid
-from doorstep.common.ovsdb.southbound import BINDINGS
+from doorstep.hypervisor.ovsdb.database import Database, as_uuid
+from doorstep.hypervisor.ovsdb.southbound import BINDINGS
 
 _MOST_UNNEEDED = 200
 

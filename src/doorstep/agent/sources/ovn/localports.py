@@ -5,8 +5,8 @@ from collections.abc import Mapping, Set
 from typing import Any
 from uuid import UUID
 
-from doorstep.common.ovsdb.database import Database, as_uuid
-from doorstep.common.ovsdb.southbound import BINDINGS
+from doorstep.hypervisor.ovsdb.database import Database, as_uuid
+from doorstep.hypervisor.ovsdb.southbound import BINDINGS
 
 # Each select scans the table. Past this many, one that lists every localport's name is cheaper.
 _MOST_SELECTS = 8

@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from doorstep.agent.snapshot import Port, Snapshot, identities_of
 from doorstep.agent.sources.ovn.bindings import Binding, Localport, read_row
 from doorstep.agent.sources.ovn.condition import Condition
-from doorstep.agent.sources.ovn.liveness import Liveness
 from doorstep.agent.sources.ovn.localports import LocalportSearch
 from doorstep.agent.sources.ovn.ports import Knowledge, join, may_be_local
 from doorstep.common.config.settings import Southbound
@@ -18,9 +17,8 @@ from doorstep.common.contracts import records
 from doorstep.common.contracts.troubles import Code, Trouble
 from doorstep.common.model.cache import PortCache
 from doorstep.common.model.switch import Interface, Switch
-from doorstep.common.ovsdb import southbound
-from doorstep.common.ovsdb.southbound import BINDINGS
-from doorstep.common.system.state import StateDirectory
+from doorstep.hypervisor.ovsdb import southbound
+from doorstep.hypervisor.ovsdb.southbound import BINDINGS
 
 # A change of leader, or a restart of the server, takes less than this.
 _STALE_SECONDS = 5.0
@@ -29,13 +27,10 @@ _STALE_SECONDS = 5.0
 class OvnSource:
     driver = "ovn"
 
-    def __init__(
-        self, settings: Southbound, remotes: Sequence[str], chassis_name: str, directory: StateDirectory
-    ) -> None:
-        self._settings, self._database = settings, southbound.connect(settings, remotes, chassis_name)
-        self._liveness = Liveness(self._database, directory, chassis_name)
-        self._condition = Condition(self._database)
-        self._search = LocalportSearch(self._database)
+    def __init__(self, settings: Southbound, remotes: Sequence[str], chassis_name: str) -> None:
+        self._settings, self.database = settings, southbound.connect(settings, remotes, chassis_name)
+        self._condition = Condition(self.database)
+        self._search = LocalportSearch(self.database)
         self._cache = PortCache()
         self._rows: dict[int, Binding | Localport] = {}
         self._switch = Switch({}, {}, {}, {})
@@ -45,22 +40,22 @@ class OvnSource:
         self._snapshot: Snapshot | None = None
         self._identities: Set[Hashable] = frozenset()
         self._connected_at = time.monotonic()
-        # The lease's thread reads the database too.
-        self._lock = threading.Lock()
+        # Whoever uses the database holds this, since the lease's thread does too.
+        self.lock = threading.Lock()
 
     def snapshot(self, switch: Switch) -> Snapshot | None:
-        with self._lock:
+        with self.lock:
             return self._follow(switch)
 
     def identities(self) -> Set[Hashable]:
         """Neutron can delete a port, and give its addresses to another, while its interface is still plugged."""
-        with self._lock:
+        with self.lock:
             if self._snapshot is not None:
                 self._follow(self._switch)
             return self._identities
 
     def _follow(self, switch: Switch) -> Snapshot | None:
-        self._database.run()
+        self.database.run()
         changed = self._read_changes() | self._search.take_news()
         if switch is not self._switch:
             earlier, self._switch, self._interfaces = self._interfaces, switch, _by_iface_id(switch)
@@ -71,7 +66,7 @@ class OvnSource:
             # A datapath with no localport adds no clause, and so brings no answer from the server.
             changed = self._condition.take_confirmation()
         self._search.run()
-        if self._database.connected:
+        if self.database.connected:
             self._connected_at = time.monotonic()
         is_stale = time.monotonic() - self._connected_at > _STALE_SECONDS
         if self._snapshot and self._snapshot.is_stale != is_stale:
@@ -79,20 +74,15 @@ class OvnSource:
         return self._snapshot
 
     def wait(self, poller: Any) -> None:
-        with self._lock:
-            self._database.wait(poller)
+        with self.lock:
+            self.database.wait(poller)
 
     def troubles(self) -> list[Trouble]:
-        message = f"no connection to the Southbound database at {self._database.remotes}; known ports are served"
-        return [] if self._database.connected else [Trouble(Code.SOUTHBOUND_AWAY, message, self._database.remotes)]
-
-    def announce(self, record: str, alive: bool | None, stopping: bool) -> None:
-        listed = alive if self._settings.report_liveness else None
-        with self._lock:
-            self._liveness.announce(record, listed, stopping, self._switch.integration_bridge)
+        message = f"no connection to the Southbound database at {self.database.remotes}; known ports are served"
+        return [] if self.database.connected else [Trouble(Code.SOUTHBOUND_AWAY, message, self.database.remotes)]
 
     def _chassis(self) -> int | None:
-        return next(iter(self._database.rows["Chassis"]), None)
+        return next(iter(self.database.rows["Chassis"]), None)
 
     def _recompute(self) -> None:
         chassis, condition, has_all = self._chassis(), self._condition, self._settings.monitor_all
@@ -102,7 +92,7 @@ class OvnSource:
         arrived = (None, None) if has_all else (condition.received, condition.searched)
         joined = join(Knowledge(chassis, self._interfaces, bindings, localports, self._served, *arrived), self._cache)
         self._served = {name for name, each in joined.ports.items() if isinstance(each, Port)}
-        knows_all = self._database.connected
+        knows_all = self.database.connected
         if not has_all:
             self._search.want(joined.datapaths, {each.datapath for each in localports})
             # A port and its network's metadata port then cost the server one change, not two.
@@ -110,7 +100,7 @@ class OvnSource:
                 condition.narrow(joined.names.union(self._interfaces), self._search.found, chassis)
             knows_all = condition.is_confirmed and joined.datapaths <= condition.searched
         if self._snapshot is not None or knows_all:
-            options = next(iter(self._database.rows["SB_Global"].values()), {}).get("options", {})
+            options = next(iter(self.database.rows["SB_Global"].values()), {}).get("options", {})
             snapshot = Snapshot(joined.ports, options.get(records.CHANNELS_KEY), joined.awaited)
             if snapshot != self._snapshot:
                 self._snapshot, self._identities = snapshot, identities_of(joined.ports.values())
@@ -118,11 +108,11 @@ class OvnSource:
     def _read_changes(self) -> bool:
         """Parse the rows that changed, and return whether any concerns this host."""
         matters = False
-        for table, key in self._database.take_changes():
+        for table, key in self.database.take_changes():
             if table != BINDINGS:
                 matters |= table in ("Chassis", "SB_Global")
                 continue
-            old, row = self._rows.pop(key, None), self._database.rows[BINDINGS].get(key)
+            old, row = self._rows.pop(key, None), self.database.rows[BINDINGS].get(key)
             new = None if row is None else read_row(row)
             if isinstance(new, Binding) and isinstance(old, Binding) and new.parent == old.parent and not new.tag:
                 # northd empties a subport's tag for a moment when it reassigns it.

@@ -1,1 +1,0 @@
-"""This is a thin layer over the `ovs` library. Only this package touches that library's internals."""

@@ -1,0 +1,1 @@
+"""This is a thin layer over the `ovs` library."""
