@@ -18,7 +18,7 @@ _CASES = {
 
 
 def run(_plot):
-    table = Table(("", "No guard", "Every guard", "Ratio"))
+    table = Table(("", "No guard: the short way", "Every guard: the long way", "Ratio"))
     with Lab() as lab:
         site = Deployment(lab, "ovn", InstantUpstream(lab), **UNLIMITED)
         network = site.cloud.network()

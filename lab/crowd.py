@@ -1,5 +1,6 @@
 """Many guests that ask at a steady pace, from a process of their own, with every answer checked."""
 
+import base64
 import json
 import re
 import socket
@@ -19,14 +20,18 @@ _REQUESTS_A_CONNECTION = 10
 # This is cloud-init's time-out.
 _SECONDS = 10
 _REQUEST = f"GET {META_DATA} HTTP/1.1\r\nHost: {METADATA[4]}\r\nUser-Agent: crowd\r\n\r\n".encode()
+_FOR_A_TOKEN = b"GET /doorstep/v1/identity?audience=a HTTP/1.1\r\nUser-Agent: crowd\r\nMetadata: true\r\n\r\n"
 
 
 class Crowd:
     """Half of the guests use each IP family. The process ends with its input, and so with this one."""
 
-    def __init__(self, ports):
+    def __init__(self, ports, holder=None):
+        """`holder` asks for identity tokens instead."""
         guests = [(port.guest.namespace, port.instance_id, (4, 6)[number % 2]) for number, port in enumerate(ports)]
+        guests += [(holder.guest.namespace, holder.instance_id, 4, True)] if holder else []
         command = [sys.executable, "-m", __name__, json.dumps(guests)]
+        self._askers = len(ports)
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=1, text=True)
 
     def __enter__(self):
@@ -42,12 +47,13 @@ class Crowd:
         return {"requests": requests, "failures": Counter(failures), "wrong": Counter(wrong)}
 
     def wait_for_more(self, count=2):
-        targets = [done + count for done in self.counts()["requests"]]
+        targets = [done + count for done in self.counts()["requests"][: self._askers]]
         wait_until(lambda: all(map(int.__ge__, self.counts()["requests"], targets)), "every guest to ask again", 60)
 
 
 class _Asker:
-    def __init__(self, namespace, instance_id, family):
+    def __init__(self, namespace, instance_id, family, wants_tokens=False):
+        self._request, self._pause = (_FOR_A_TOKEN, 1.5) if wants_tokens else (_REQUEST, 1 / REQUESTS_A_SECOND)
         self.requests, self.failures, self.wrong = 0, [], []
         self._instance_id, self._family, self._connection = instance_id, family, None
         threading.Thread(target=self._run, args=(namespace,), daemon=True).start()
@@ -64,7 +70,7 @@ class _Asker:
                 if self._connection and not (stays_open and self.requests % _REQUESTS_A_CONNECTION):
                     self._connection.close()
                     self._connection = None
-                time.sleep(max(0, started + 1 / REQUESTS_A_SECOND - time.monotonic()))
+                time.sleep(max(0, started + self._pause - time.monotonic()))
 
     def _ask(self):
         """Return True if the connection can be used again."""
@@ -73,13 +79,15 @@ class _Asker:
             self._connection.settimeout(_SECONDS)
             scope = (0, socket.if_nametoindex("eth0")) if self._family == 6 else ()
             self._connection.connect((METADATA[self._family], 80, *scope))
-        self._connection.sendall(_REQUEST)
+        self._connection.sendall(self._request)
         head, body = self._read_answer()
         if (status := head.split()[1]) != b"200":
             raise ValueError(f"status {status.decode()}")
+        if self._request is _FOR_A_TOKEN:
+            body = base64.urlsafe_b64decode(body.split(b".")[1] + b"==").replace(b'"instance_id"', b'"uuid"')
         if json.loads(body)["uuid"] != self._instance_id:
             self.wrong.append(body.decode())
-        return b"connection: close" not in head
+        return b"connection: close" not in head and self._request is _REQUEST
 
     def _read_answer(self):
         """http.client would take most of a core at this pace."""

@@ -8,7 +8,6 @@ import signal
 import sys
 import threading
 import time
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 from doorstep.agent.plan.retirement import MOST_OLD_WORKERS
@@ -18,11 +17,13 @@ from lab.crowd import Crowd
 from lab.faults import FAULTS
 from lab.greed import ECHO_PORT, WAYS, Scene
 from lab.instant import SLOW_SECONDS
+from lab.issuer import Issuer, ask
 from lab.site import Lab
 from lab.system import has_ended, kill, wait_until
 from lab.usage import descriptors, pss_mib
 
 GUESTS = 32
+GUARDED = {"refuse_proxied": True, "hop_limit": 1, "user_data": "boot"}
 MOST_MIB = 150
 _SECONDS_A_WAY = 3
 _CUTTING = ("HAProxy killed", "namespace deleted", "links deleted")
@@ -164,8 +165,8 @@ def _meanwhile(work, subject):
 
 
 def _mix_faults(scene, crowd, chance, goes_on):
-    """Return how many faults there were, and how many requests failed under each kind."""
-    site, faults, failed, count, due = scene.site, _faults(scene, chance), Counter(), 0, []
+    """Return how many faults there were, how many requests failed in flight, and the crowd's counts."""
+    site, faults, cut, count, due = scene.site, _faults(scene, chance), 0, 0, []
     counts = crowd.counts()
     while goes_on(sum(counts["requests"])):
         due = due or chance.sample(sorted(faults), len(faults))
@@ -178,10 +179,11 @@ def _mix_faults(scene, crowd, chance, goes_on):
         crowd.wait_for_more(100)
         counts, count = crowd.counts(), count + 1
         failures = counts["failures"] - before
-        failed[name] += failures.total()
+        # Each guest has one request in flight.
+        cut += min(failures.total(), GUESTS + 1) if name in _CUTTING else 0
         progress = f"{site.cloud.driver}: {name}, {sum(counts['requests']):,} requests"
         print(progress + f", failed: {dict(failures)}" * bool(failures), file=sys.stderr)
-    return count, failed, counts
+    return count, cut, counts
 
 
 def soak(driver, seconds, requests, cycles, chance):
@@ -189,17 +191,23 @@ def soak(driver, seconds, requests, cycles, chance):
     with Lab() as lab:
         scene = Scene(lab, driver)
         site = scene.site
-        ports = [site.boot(scene.neighbour.network) for _ in range(GUESTS - 1)]
+        # A quarter of them go the long way.
+        policies = [GUARDED if number % 4 == 0 else {} for number in range(GUESTS - 1)]
+        ports = [site.boot(scene.neighbour.network, policy=each) for each in policies]
+        issuer, holder = Issuer(lab), site.boot(scene.neighbour.network)
+        issuer.enrol(site.doorstep)
+        issuer.place(holder)
+        wait_until(lambda: ask(holder.guest).status == 200, "the first identity token", 60, 1)
         at_start, deadline = _usage(site), time.monotonic() + seconds
         with (
             _meanwhile(_peak_mib, site) as peak,
             _meanwhile(_be_greedy, scene) as ways,
-            Crowd([scene.neighbour, *ports]) as crowd,
+            Crowd([scene.neighbour, *ports], holder) as crowd,
         ):
-            count, failed, counts = _mix_faults(
+            count, cut, counts = _mix_faults(
                 scene, crowd, chance, lambda done: done < requests and time.monotonic() < deadline
             )
-        for port in [*ports, *reversed(scene.greedy)]:
+        for port in [*ports, holder, *reversed(scene.greedy)]:
             site.cloud.destroy(port)
         before_churn = _usage(site)
         with _meanwhile(_peak_mib, site) as churn_peak:
@@ -208,7 +216,7 @@ def soak(driver, seconds, requests, cycles, chance):
             successions = [succession.succeed(site, *each) for each in ways_and_absences]
         churn.wrong += [answer for each in successions for answer in each.wrong]
         at_end = _usage(site)
-    cut, done = sum(failed[name] for name in _CUTTING), sum(counts["requests"])
+    done = sum(counts["requests"])
     wrong, most = counts["wrong"].total() + len(churn.wrong), max(peak.result(), churn_peak.result())
     for answer in [*counts["wrong"], *churn.wrong][:10]:
         print(f"{driver}: wrong answer: {answer}", file=sys.stderr)

@@ -9,7 +9,7 @@ from pathlib import Path
 from lab.deploy.roots import BASE, ENV, WORKSTATION
 from lab.openstack.venvs import CHECKOUT
 
-RELEASED = "5291f72"
+RELEASED = "9c4b996"
 # These are the checkout as it is, in a history of its own, and the same with one more commit.
 VERSIONS = ("this", "next")
 _AUTHOR = "-c", "user.name=Doorstep lab", "-c", "user.email=lab@example.org"

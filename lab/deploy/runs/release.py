@@ -1,4 +1,4 @@
-"""Upgrade from the first release, with real Nova and Neutron: its state, its port records and its tables."""
+"""Upgrade from the last release, with real Nova and Neutron: its state, its port records and its tables."""
 
 import shutil
 import signal
@@ -8,14 +8,17 @@ from dataclasses import dataclass
 from lab.agent import SECRET
 from lab.backends import Echo
 from lab.clouds.base import new_id, new_mac
+from lab.deploy.artifacts import RELEASED
 from lab.deploy.host import STOCK, STOCK_FILE
 from lab.deploy.inspection import expect_no_trace, installed_version, pids
 from lab.deploy.site import OFFLINE, expect, server_of, wait_healthy
+from lab.guards import token_of
 from lab.guest import Guest
 from lab.openstack.neutron import Neutron
 from lab.openstack.nova import Nova
 from lab.openstack.ovs_agent import plug
 from lab.system import wait_until
+from lab.traffic import META_DATA
 
 _CHANNEL, _OPEN = "external_service_channel", "external_service_channels"
 # This is how that release was installed.
@@ -47,7 +50,8 @@ class _Cloud:
         self.channels = []
 
     def boot(self, host):
-        network = self.tenant.network("10.0.0.0/24")
+        """Its policy sends it the long way, where the releases differ most."""
+        network = self.tenant.network("10.0.0.0/24", metadata_policy={"refuse_proxied": True, "hop_limit": 1})
         instance = self.nova.add_instance(project_id=self.tenant.project_id)
         port = self.neutron.bind(self.tenant.create("port", network_id=network["id"]), host, instance.id)
         guest = Guest(host, port["mac_address"], self.tenant.cidrs(port), via="10.0.0.2")
@@ -72,9 +76,6 @@ class _Cloud:
         self.neutron.manage("--subproject", "doorstep", "upgrade", "heads")
         self.neutron.api.start()
         self.neutron.wait()
-
-    def has_fleet_view(self):
-        return any(each["alias"] == "doorstep-fleet" for each in self.neutron.admin.list("extension"))
 
     def _unpack(self, version):
         shutil.rmtree(self._code, ignore_errors=True)
@@ -117,22 +118,24 @@ def main(site, _short):
     by_wheel = {"doorstep_method": "wheel", "doorstep_wheel": wheel, "doorstep_pip_arguments": OFFLINE}
 
     def upgrade(host, **variables):
-        responder, slots = pids(host, "responder"), _slots(host)
+        responder, slots, old = pids(host, "responder"), _slots(host), installed_version(host)
         site.play("deploy", [host], **variables)
-        host.run("dpkg", "--compare-versions", "0.1.0", "lt", wait_healthy(host)["version"])
+        host.run("dpkg", "--compare-versions", old, "lt", wait_healthy(host)["version"])
         expect(pids(host, "responder") & responder, set(), "the old responder")
         expect(_slots(host), slots, "the ports and their slots")
 
-    with site.step("The first release takes over two hosts", interrupts=vms):
+    with site.step("The last release takes over two hosts", interrupts=vms):
         for host in (first, second):
             host.shell(_INSTALL)
             moves = "--start=systemctl enable --now doorstep-agent", f"--stop=systemctl disable --now {STOCK}"
             host.run("doorstep", "takeover", *moves, "--wait=120")
     with site.step("Old plugin, old agents: open a channel"):
-        expect(cloud.has_fleet_view(), False, "the old plugin has the fleet view")
         cloud.add_channel(vms)
     with site.step("Upgrade one host by wheel, with a channel connection open"), vms[0].guest.connect(2000) as held:
+        token = token_of(vms[0].guest)
         upgrade(first, **by_wheel)
+        expect(vms[0].guest.request(META_DATA, headers=token).status, 200, "a session token from before")
+        expect(vms[0].guest.request(META_DATA, headers={"Via": "a"}).status, 403, "a request that a guard refuses")
         held.sendall(b"still")
         expect(held.recv(5), b"still", "the open connection")
         site.expect_no_change("deploy", [first], **by_wheel)
@@ -145,14 +148,13 @@ def main(site, _short):
     with site.step("Upgrade the plugin, with its tables"):
         before = [cloud.neutron.admin.show(_CHANNEL, each["id"]) for each in cloud.channels]
         cloud.upgrade_plugin()
-        expect(cloud.has_fleet_view(), True, "the new plugin has the fleet view")
         for old in before:
             new = cloud.neutron.admin.show(_CHANNEL, old["id"])
             # Neutron shows this older name of project_id only after certain requests to that server.
             old.pop("tenant_id", None)
             expect({key: new.get(key) for key in old}, old, "the channel")
     with site.step("New plugin, old agent: a new guest and a new channel"):
-        expect(installed_version(second), "0.1.0", "the second host's version")
+        expect(RELEASED in installed_version(second), True, "the second host has the last release")
         vms.append(cloud.boot(second))
         site.poll(vms[-1])
         cloud.add_channel(vms)

@@ -42,9 +42,9 @@ from doorstep.hypervisor.ovsdb.local import LocalDatabase
 from doorstep.hypervisor.state import StateDirectory
 
 LOG = logging.getLogger(__name__)
-# Files and processes are looked at, and a failed step is tried again, this often.
-TICK_SECONDS = 0.2
-_FOLDER_SECONDS = 1.0
+# Files and processes are looked at, and a failed step is tried again, this often. A host that is well is in less hurry.
+TICK_SECONDS, _IDLE_TICK_SECONDS = 0.2, 0.5
+_FOLDER_SECONDS = 2.0
 
 
 class RestartError(HostError):
@@ -95,7 +95,7 @@ class Agent:
         self._services: Services | None = None
         self._applied: tuple[Snapshot | None, Switch | None, Services | None] = None, None, None
         self._outcome = Outcome()
-        self._tick_due = self._folder_due = 0.0
+        self._tick_due = self._folder_due = self._acted_at = 0.0
         self._logged: set[str] = set()
         self._stopping = False
 
@@ -111,7 +111,7 @@ class Agent:
             self._metrics.serve(address)
         watchdog.start(self._directory)
         self._reconciler.proxy.old_workers.start()
-        self._reconciler.lease.start(lambda: self._source.identities() if self._source else frozenset())
+        self._reconciler.lease.start(lambda: self._source.identities() if self._source else frozenset(), self._wake)
         try:
             while not self._stopping:
                 began = lease.now()
@@ -129,7 +129,8 @@ class Agent:
         ticked = time.monotonic() >= self._tick_due
         if ticked:
             self._metrics.last_turn = time.monotonic()
-            self._tick_due = time.monotonic() + TICK_SECONDS
+            is_idle = self._outcome.is_complete and time.monotonic() - self._acted_at > _IDLE_TICK_SECONDS
+            self._tick_due = time.monotonic() + (_IDLE_TICK_SECONDS if is_idle else TICK_SECONDS)
             self._follow_stock_agent()
             if not os.fstat(self._lock).st_nlink:
                 raise RestartError(f"{self._directory.path} was deleted")
@@ -150,7 +151,7 @@ class Agent:
                 whole = replace(snapshot, remembered=self._memory.follow(snapshot.ports, switch))
                 self._outcome = self._reconciler.reconcile(whole, switch, self._services)
                 self._metrics.record(started, self._outcome)
-                self._applied, acted = inputs, True
+                self._applied, self._acted_at, acted = inputs, started, True
         elif ticked or switch is not self._applied[1]:
             self._outcome, self._applied = self._reconciler.stand_by(switch), inputs
         if ticked and self._source:

@@ -17,7 +17,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from doorstep.common.contracts.paths import CERTIFICATES, JAIL, STORED
+from doorstep.common.contracts.paths import AGENT_SOCKET, CERTIFICATES, JAIL, STORED
 from doorstep.common.errors import HostError
 from doorstep.hypervisor.ownership import is_roots_folder, only_root_controls
 
@@ -31,10 +31,14 @@ class StateDirectory:
         self.spare = _SPARES / self.refuge.name
         # This says why the last write to the folder failed. `try_writing` brings it up to date.
         self.failure = ""
+        # The agent restarts if its folder moves, and so need not look for it at each use.
+        self._created: Path | None = None
 
     @property
     def path(self) -> Path:
         """HAProxy and the responder run here."""
+        if self._created:
+            return self._created
         return self.spare if os.path.isdir(self.spare / JAIL) else self.stored
 
     @property
@@ -50,7 +54,7 @@ class StateDirectory:
     def locate(self, name: str) -> Path:
         if name in STORED:
             return self.stored / name
-        return self.spare / name if os.path.exists(self.spare / name) else self.path / name
+        return self.spare / name if name == AGENT_SOCKET and os.path.exists(self.spare / name) else self.path / name
 
     def create(self) -> None:
         for folder, mode in ((self.path, 0o700), (self.path / CERTIFICATES, 0o700), (self.path / JAIL, 0o711)):
@@ -59,6 +63,7 @@ class StateDirectory:
                 raise HostError(f"{folder} must be a folder that belongs to root")
             if folder.stat().st_mode & 0o777 != mode:
                 folder.chmod(mode)
+        self._created = self.path
 
     def try_writing(self) -> None:
         try:

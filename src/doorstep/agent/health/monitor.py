@@ -21,6 +21,7 @@ from doorstep.health.tracker import Tracker
 
 LOG = logging.getLogger(__name__)
 _USUAL_SECONDS, _CONFIRM_SECONDS, _POLL_SECONDS = 10.0, 2.0, 1.0
+_FOLLOW_SECONDS = 2.0
 
 
 class Verdict(Struct, frozen=True):
@@ -79,7 +80,7 @@ class Monitor:
     def _follow_forever(self) -> None:
         """This has a thread of its own, since an examination may wait for a slow Nova."""
         while True:
-            time.sleep(_POLL_SECONDS)
+            time.sleep(_FOLLOW_SECONDS)
             self._log_restarts()
             self._expect_guests()
             if not (settings := self._current().settings).metadata_dir:

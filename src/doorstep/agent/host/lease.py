@@ -7,7 +7,7 @@ import contextlib
 import socket
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterable, Set
+from collections.abc import Callable, Hashable, Set
 
 from doorstep.agent.host.old_workers import OldWorkers
 from doorstep.common.config.settings import Settings
@@ -36,10 +36,12 @@ class Lease:
         self._watch = PlugWatch(settings.ovsdb, settings.ovs_rundir)
         self._looked_at = self._renewed_at = self._end = 0.0
         self._due, self._is_late = threading.Event(), True
-        self._unanswered: dict[str, socket.socket] = {}
+        self._kept: dict[str, socket.socket] = {}
+        self._unanswered: dict[int, socket.socket] = {}
 
-    def start(self, present: Callable[[], Set[Hashable]]) -> None:
-        """`present` returns the identities that the driver's source has now."""
+    def start(self, present: Callable[[], Set[Hashable]], wake: Callable[[], None]) -> None:
+        """`present` returns the identities that the driver's source has now. `wake` is told if a process has gone."""
+        self._wake = wake
         threading.Thread(target=self._renew_forever, args=(present,), name="lease", daemon=True).start()
 
     def caught_up(self, looked_at: float) -> None:
@@ -66,23 +68,33 @@ class Lease:
             self._due.clear()
 
     def _announce(self, beat: int) -> None:
-        # An old worker still has the requests that waited in it, and may get one more on each kept connection.
-        workers = ["@1", *(f"@!{pid}" for pid in self._old_workers.pids)]
+        """Nothing is waited for, so a frozen process holds up no other."""
         command = f"set table {lease.TABLE} key {beat} data.gpc0 1\n"
-        messages = {each: (paths.HAPROXY_SOCKET, f"{each} {command}".encode()) for each in workers}
+        self._send(paths.HAPROXY_SOCKET, f"@1 {command}".encode(), greeting=b"prompt\n")
         if self.is_for_responder:
-            messages["responder"] = paths.RESPONDER_SOCKET, Update(lease=self._end).encode()
-        self._forget(name for name, each in self._unanswered.items() if name not in messages or _has_closed(each))
-        # Nothing is waited for, so a frozen process holds up no other. It is sent no more until it has answered.
-        for name in messages.keys() - self._unanswered.keys():
+            self._send(paths.RESPONDER_SOCKET, Update(lease=self._end).encode())
+        # An old worker may get one more request on each kept connection. The master takes few connections at once.
+        pids = self._old_workers.pids
+        for pid in [pid for pid, each in self._unanswered.items() if pid not in pids or _has_closed(each)]:
+            self._unanswered.pop(pid).close()
+        for pid in set(pids) - self._unanswered.keys():
             with contextlib.suppress(OSError):
-                connection = self._unanswered[name] = self._directory.connect(messages[name][0], 0)
-                connection.sendall(messages[name][1])
+                connection = self._unanswered[pid] = self._directory.connect(paths.HAPROXY_SOCKET, 0)
+                connection.sendall(f"@!{pid} {command}".encode())
                 connection.shutdown(socket.SHUT_WR)
 
-    def _forget(self, names: Iterable[str]) -> None:
-        for name in list(names):
-            self._unanswered.pop(name).close()
+    def _send(self, name: str, message: bytes, greeting: bytes = b"") -> None:
+        """Keep the connection, since making one for each renewal would keep an idle host busy."""
+        if name in self._kept and _has_closed(self._kept[name]):
+            self._kept.pop(name).close()
+            self._wake()
+        try:
+            if name not in self._kept:
+                self._kept[name], message = self._directory.connect(name, 0), greeting + message
+            self._kept[name].sendall(message)
+        except OSError:
+            if name in self._kept:
+                self._kept.pop(name).close()
 
 
 def _has_closed(connection: socket.socket) -> bool:

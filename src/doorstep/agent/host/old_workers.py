@@ -17,7 +17,7 @@ from doorstep.hypervisor.haproxy_master import Master
 from doorstep.hypervisor.state import StateDirectory
 
 LOG = logging.getLogger(__name__)
-_ROUND_SECONDS = 1.0
+_ROUND_SECONDS, _IDLE_SECONDS = 1.0, 10.0
 
 
 class OldWorkers:
@@ -40,7 +40,7 @@ class OldWorkers:
             while True:
                 with contextlib.suppress(HostError):
                     self._follow()
-                self.reloaded.wait(_ROUND_SECONDS)
+                self.reloaded.wait(_ROUND_SECONDS if self.pids or self._has_told else _IDLE_SECONDS)
                 self.reloaded.clear()
 
         threading.Thread(target=follow_forever, name="old workers", daemon=True).start()

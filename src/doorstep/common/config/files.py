@@ -28,7 +28,10 @@ class FileWatch:
         if stamps == self._accepted and not self._is_retry:
             return False
         if stamps != self._seen:
-            self._seen, self._seen_at = stamps, time.monotonic()
+            # A file says for itself how long it has been at rest, unless it has gone.
+            changed = [stamp for path, stamp in stamps.items() if stamp != self._seen.get(path)]
+            ages = [time.time() - stamp[3] / 1e9 if stamp else 0 for stamp in changed]
+            self._seen, self._seen_at = stamps, time.monotonic() - max(0, min(ages, default=0))
         edited = [path for path, stamp in stamps.items() if stamp != (self._accepted or {}).get(path, stamp)]
         if edited and time.monotonic() - self._seen_at < QUIET_SECONDS:
             return False
