@@ -8,6 +8,7 @@ from lab import faults
 from lab.churn import ChurnResult, plug_at_same_number, unplug_and_wait, wait_out_handover
 from lab.clouds.base import Port
 from lab.guest import Guest
+from lab.system import wait_until
 from lab.traffic import META_DATA
 
 OTHER_PROJECT = "another-project"
@@ -97,6 +98,8 @@ def succeed(site, way, away):
                 waiting = clients.enter_context(contextlib.closing(new.guest.http(timeout=1)))
                 waiting.request("GET", META_DATA)
                 result.reached += 1
+        # A connection that is made on the old VM's flows is cut with them.
+        wait_until(lambda: old.instance_id not in site.haproxy.ask("@1 show map slots.map"), "the old VM to be forgotten")
         site.wait_served(new)
         with contextlib.suppress(OSError, http.client.HTTPException):
             if waiting:

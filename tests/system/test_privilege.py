@@ -45,7 +45,9 @@ def test_no_secret_signature_or_user_data_is_logged(site):
     said = site.logs() + site.doorstep.command("status", "--json").stdout
     assert "DEBUG" in said
     assert not [text for text in (SECRET, signature, "a private body") if text in said]
-    assert signature.encode() not in site.state.read("responder.v1.jsonl")
+    assert SECRET.encode() not in site.state.read("responder.v1.jsonl")
+    holders = [each for each in site.state.path.iterdir() if each.is_file() and signature.encode() in each.read_bytes()]
+    assert {each.stat().st_mode & 0o777 for each in holders} == {0o600}
 
 
 @pytest.mark.core
