@@ -92,10 +92,13 @@ class Issuer:
     def command(self, *words):
         return run(COMMAND, "issuer", "--config-file", self.config_file, *words, check=False)
 
-    def certificate(self, name, authority=None):
+    def certificate(self, name, authority=None, is_expired=False, **details):
         """Return one file with a new certificate for the name, and its key."""
-        path = self.directory / f"{self.lab.unique(name)}.pem"
-        path.write_bytes(b"".join(map(Path.read_bytes, (authority or self.authority).issue(name))))
+        path, authority = self.directory / f"{self.lab.unique(name or 'nameless')}.pem", authority or self.authority
+        parts = authority.issue(name, **details)
+        if is_expired:
+            authority.expire(parts[0])
+        path.write_bytes(b"".join(map(Path.read_bytes, parts)))
         return path
 
     def options_for(self, host_name):

@@ -13,11 +13,12 @@ class Authority:
         self.file, self._key = self.directory / "ca.pem", self.directory / "ca.key"
         run(*_NEW_KEY, "-subj", f"/CN={self.directory.name}", "-keyout", self._key, "-out", self.file)
 
-    def issue(self, name, address=None):
+    def issue(self, name, address=None, usage=None):
         """Return the paths of a certificate for a name, an address or both, and of its key."""
         certificate, key = self.directory / f"{name}.pem", self.directory / f"{name}.key"
         listed = ",".join(f"{kind}:{value}" for kind, value in (("DNS", name), ("IP", address)) if value)
         extensions = ("-addext", f"subjectAltName={listed}", "-addext", "basicConstraints=CA:FALSE")
+        extensions += ("-addext", f"extendedKeyUsage={usage}") if usage else ()
         signer = ("-CA", self.file, "-CAkey", self._key)
         run(
             *_NEW_KEY,
@@ -31,6 +32,12 @@ class Authority:
             certificate,
         )
         return certificate, key
+
+    def expire(self, certificate):
+        """Sign the certificate again, so that it ended yesterday."""
+        signer = "-CA", self.file, "-CAkey", self._key
+        run("openssl", "x509", "-in", certificate, *signer, "-days", "-1", "-out", certificate.with_suffix(".new"))
+        certificate.with_suffix(".new").replace(certificate)
 
     def server_context(self, name, clients=None, address=None):
         """With `clients`, another Authority, the server demands a certificate that it issued."""

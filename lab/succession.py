@@ -99,7 +99,9 @@ def succeed(site, way, away):
                 waiting.request("GET", META_DATA)
                 result.reached += 1
         # A connection that is made on the old VM's flows is cut with them.
-        wait_until(lambda: old.instance_id not in site.haproxy.ask("@1 show map slots.map"), "the old VM to be forgotten")
+        wait_until(
+            lambda: old.instance_id not in site.haproxy.ask("@1 show map slots.map"), "the old VM to be forgotten"
+        )
         site.wait_served(new)
         with contextlib.suppress(OSError, http.client.HTTPException):
             if waiting:

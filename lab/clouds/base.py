@@ -29,6 +29,7 @@ class Network:
     metadata_mac: str = field(default_factory=new_mac)
     api_channels: tuple = ()
     policy: dict = field(default_factory=dict)
+    project_id: str = PROJECT
     _hosts: object = field(default_factory=lambda: itertools.count(5))
 
     def addresses(self, number):
@@ -59,6 +60,7 @@ class Port:
     policy: dict = field(default_factory=dict)
     # It is coming to its host by live migration.
     arriving: bool = False
+    created_at: int | None = None
     # Set while it is plugged.
     guest: Guest | None = None
 

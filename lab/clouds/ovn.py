@@ -38,6 +38,7 @@ class OvnCloud(Cloud):
             "neutron:network_name": switch,
             "neutron:cidrs": " ".join(cidrs),
             "neutron:mtu": str(network.mtu),
+            "neutron:project_id": network.project_id,
             records.OPEN_KEY: records.encode_open(network.api_channels),
             **_policy(network),
         }

@@ -28,7 +28,9 @@ def facts_of(port):
         parent_port_id=port.parent.id if port.parent else None,
         network_policy=tuple(port.network.policy.items()),
         policy=tuple(port.policy.items()),
+        network_is_foreign=port.network.project_id != port.project_id,
         arriving=port.arriving,
+        created_at=port.created_at,
     )
     return records.encode_facts(facts)
 

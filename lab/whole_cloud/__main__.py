@@ -16,6 +16,7 @@ _PARTS = {
     "life": "test_life.py",
     "tempest": "test_tempest.py",
     "identity": "test_identity.py",
+    "window": "test_boot_window.py",
     "ml2-ovs": "test_ml2_ovs.py",
     "handover": "test_handover.py",
 }

@@ -5,7 +5,7 @@ import shutil
 from lab.agent import SECRET, write_ini
 from lab.openstack.keystone import REGION
 from lab.openstack.services import MariaDb
-from lab.openstack.venvs import COMPUTE
+from lab.openstack.venvs import CHECKOUT, COMPUTE
 from lab.openstack.wsgi import PATIENCE, Api
 from lab.system import run, wait_until
 
@@ -15,6 +15,11 @@ _DATABASES = ("placement", "glance", "nova_api", "nova", "nova_cell0")
 def token_check(account):
     """The section with which a service checks its callers' tokens."""
     return {"keystone_authtoken": {**account.options, "www_authenticate_uri": account.auth_url}}
+
+
+def _rules_for_the_issuer():
+    """These are the manual's own lines."""
+    return (CHECKOUT / "docs/issuer.md").read_text().partition("```yaml\n")[2].partition("```")[0]
 
 
 class ControlPlane:
@@ -28,6 +33,7 @@ class ControlPlane:
             shutil.copy(COMPUTE.path / "etc" / paste, self.directory)
         database = MariaDb(lab, COMPUTE.cached("-".join(_DATABASES), self._migrate))
         urls = self._configure(database)
+        (self.directory / "nova-policy.yaml").write_text(_rules_for_the_issuer())
         self.placement = self._serve("placement", "placement.wsgi.api", 8778)
         self.glance = self._serve("glance", "glance.wsgi.api", 9292)
         keystone.add_service("placement", self.placement.url)
@@ -131,6 +137,7 @@ class ControlPlane:
         nova = self.nova_sections() | {
             "database": {"connection": urls[cell]},
             "api_database": {"connection": urls["nova_api"]},
+            "oslo_policy": {"policy_file": self.directory / "nova-policy.yaml"},
             "conductor": {"workers": 1},
             "scheduler": {"workers": 1},
             "filter_scheduler": {"enabled_filters": "ComputeFilter,DifferentHostFilter"},

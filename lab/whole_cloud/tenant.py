@@ -86,14 +86,14 @@ class Server:
 
     def record(self):
         """As an admin sees it."""
-        return self._nova("GET", "")["server"]
+        return self.nova("GET", "")["server"]
 
     @property
     def host(self):
         return self.record()["OS-EXT-SRV-ATTR:host"]
 
     def console(self):
-        return self._nova("POST", "/action", {"os-getConsoleOutput": {}})["output"]
+        return self.nova("POST", "/action", {"os-getConsoleOutput": {}})["output"]
 
     def wait_status(self, status):
         """Until Nova has also finished with the server."""
@@ -126,6 +126,6 @@ class Server:
         """One request from the guest, with no retry. `path` may begin with a port."""
         return self.ssh(f"curl -fsS --max-time 120 --interface {interface} {METADATA}{path}").stdout
 
-    def _nova(self, method, path, body=None):
+    def nova(self, method, path, body=None):
         cloud = self.tenant.cloud
         return cloud.control.nova.call(cloud.keystone.admin_token, method, f"/v2.1/servers/{self.id}{path}", body)

@@ -84,6 +84,20 @@ groups:
         annotations:
           summary: "More than 90% of metadata requests on {{ $labels.instance }} get a 4xx."
 
+      # The agent and the issuer both export this.
+      - alert: DoorstepCertificateExpiring
+        expr: doorstep_certificate_expiry_seconds - time() < 14 * 86400
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.file }} on {{ $labels.instance }} has expired, or will within two weeks."
+
+      - alert: DoorstepIssuerInputsWrong
+        expr: doorstep_issuer_refused_inputs > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The issuer on {{ $labels.instance }} has a wrong file, or a key that its peers lack. See its log."
+
       - alert: DoorstepSlowPorts
         expr: histogram_quantile(0.9, rate(doorstep_port_ready_seconds_bucket[30m])) > 5
         for: 30m

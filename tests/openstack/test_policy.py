@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from doorstep.common.contracts.certificates import written_time
+from doorstep.common.contracts.guards import LONG_AGO
 from doorstep.common.contracts.records import POLICY_KEY
 from lab.guards import refuser
 from lab.guest import Guest
@@ -66,6 +68,19 @@ def test_a_northbound_row_is_born_with_its_policy(ovn_cloud):
     eventually(record, written)
 
 
+def test_only_a_network_of_the_ports_own_project_loosens_the_hosts_keys(cloud):
+    owner, stranger = cloud.neutron.client(), cloud.neutron.client()
+    network = owner.network("10.0.0.0/24", **{POLICY: {"identity": "containers"}})
+    share = {"object_type": "network", "action": "access_as_shared", "target_tenant": stranger.project_id}
+    owner.call("POST", "rbac-policies", {"rbac_policy": {"object_id": network["id"], **share}})
+    for tenant, expected in ((owner, "containers"), (stranger, "vm")):
+        port = tenant.create("port", network_id=network["id"])
+        port = cloud.neutron.bind(port, cloud.host, cloud.nova.add_instance(project_id=tenant.project_id).id)
+        plug(Guest(cloud.host, port["mac_address"], owner.cidrs(port)), port)
+        wait_until(lambda p=port: (cloud.doorstep.port(p["id"]) or {}).get("ready"), "the port", 120, interval=0.5)
+        assert cloud.doorstep.port(port["id"])[POLICY]["choices"]["identity"][0] == expected
+
+
 def test_a_host_knows_a_port_that_comes_by_live_migration(cloud):
     tenant, source = cloud.neutron.client(), cloud.add_host() if cloud.ovn else None
     port = tenant.create("port", network_id=tenant.network("10.0.0.0/24")["id"])
@@ -77,8 +92,12 @@ def test_a_host_knows_a_port_that_comes_by_live_migration(cloud):
     switch_port = plug(Guest(cloud.host, port["mac_address"], tenant.cidrs(port)), port)
     try:
         wait_until(lambda: (cloud.doorstep.port(port["id"]) or {}).get("ready"), "the port", 120, interval=0.5)
-        assert cloud.doorstep.port(port["id"])[POLICY]["booted_at"] == 0
-        assert cloud.ovn or facts_of(cloud.host, switch_port).arriving
+        assert cloud.doorstep.port(port["id"])[POLICY]["booted_at"] is not None
+        if cloud.ovn:
+            assert cloud.doorstep.port(port["id"])[POLICY]["booted_at"] == LONG_AGO
+        else:
+            facts = facts_of(cloud.host, switch_port)
+            assert (facts.arriving, written_time(facts.created_at)) == (True, port["created_at"])
     finally:
         cloud.host.vsctl("del-port", switch_port)
 
@@ -129,8 +148,13 @@ def test_the_command_sets_unsets_and_shows(ovn_cloud):
     openstack("set --network private tokens=after_boot enabled=false")
     openstack("unset --port web hop_limit")
     shown = {row["Key"]: (row["Value"], row["From"]) for row in json.loads(openstack("show --port web -f json"))}
-    assert shown == dict.fromkeys(("refuse_proxied", "user_data", "boot_seconds"), (None, "host")) | {
+    assert shown == dict.fromkeys(("refuse_proxied", "user_data", "boot_seconds", "identity"), (None, "host")) | {
         "enabled": (True, "port"),
         "hop_limit": (1, "network"),
         "tokens": ("after_boot", "network"),
     }
+    same_vm = {"device_id": "one", "device_owner": "compute:nova"}
+    second = tenant.create("port", network_id=tenant.network()["id"], **same_vm, **{POLICY: {"tokens": "required"}})
+    tenant.update("port", tenant.list("port", name="web")[0]["id"], **same_vm)
+    [tokens] = [row for row in json.loads(openstack("show --port web -f json")) if row["Key"] == "tokens"]
+    assert (tokens["Value"], second["id"] in tokens["Why"]) == ("required", True)

@@ -8,6 +8,7 @@ tests:
       - {series: 'doorstep_healthy{instance="hv"}', values: 1x60}
       - {series: 'doorstep_loop_age_seconds{instance="hv"}', values: 0x60}
       - {series: 'doorstep_backend_up{instance="hv"}', values: 1x60}
+      - {series: 'doorstep_certificate_expiry_seconds{instance="hv"}', values: 9000000x60}
       - {series: 'doorstep_requests_total{instance="hv", port="80", status="2xx"}', values: 0+100x60}
       - {series: 'doorstep_requests_total{instance="hv", port="80", status="5xx"}', values: 0+1x60}
       - {series: 'doorstep_port_ready_seconds_bucket{instance="hv", le="1.0"}', values: 0+1x60}
@@ -38,6 +39,8 @@ tests:
       - {series: 'doorstep_port_ready_seconds_bucket{instance="hv", le="10.0"}', values: 0+1x60}
       - {series: 'doorstep_port_ready_seconds_bucket{instance="hv", le="+Inf"}', values: 0+1x60}
       - {series: 'doorstep_process_starts_total{instance="hv"}', values: 0+1x60}
+      - {series: 'doorstep_certificate_expiry_seconds{instance="hv"}', values: 900000x60}
+      - {series: 'doorstep_issuer_refused_inputs{instance="id"}', values: 1x60}
       - {series: 'doorstep_throttled_requests_total{instance="hv", action="refused"}', values: 0+5x60}
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
@@ -55,5 +58,7 @@ tests:
           - {labels: '{alertname="DoorstepBackendDown"}', value: 1}
           - {labels: '{alertname="DoorstepMetadataErrors"}', value: 1}
           - {labels: '{alertname="DoorstepSlowPorts"}', value: 1}
+          - {labels: '{alertname="DoorstepCertificateExpiring"}', value: 1}
+          - {labels: '{alertname="DoorstepIssuerInputsWrong"}', value: 1}
           - {labels: '{alertname="DoorstepProcessRestarting"}', value: 1}
           - {labels: '{alertname="DoorstepGuestThrottled"}', value: 1}

@@ -16,6 +16,7 @@ from doorstep.guest.join import single_file
 from lab.clouds.base import new_id
 from lab.deployment import Deployment
 from lab.guards import Wiretap, refuser, token_of
+from lab.guest_setups import add_pod
 from lab.issuer import Issuer, ask, claim_headers
 from lab.pki import Authority
 from lab.prometheus import scrape, value
@@ -136,11 +137,75 @@ def test_a_host_gets_tokens_only_for_its_own_guests_and_only_until_it_is_denied(
         issuer.ask_as_host(issuer.certificate(site.host.name, Authority(site.lab)), *claim_of(port))
     issuer.configure(denied_hosts=f"other.example, {site.host.name.upper()}.")
     assert wait_for(port, 403).text == "The issuer refuses this host.\n"
+    assert "refuses this host" in site.doorstep.command("status").stdout
+    assert issuer.ask_as_host(issuer.certificate("other"), *claim_of(port)).text == "The issuer refuses this host.\n"
+    longer = issuer.certificate(f"{site.host.name}.example")
+    assert issuer.ask_as_host(longer, *claim_of(port)).text == "The issuer refuses this host.\n"
     issuer.configure(denied_hosts="not a name!")
     wait_until(lambda: value(issuer.metrics(), "doorstep_issuer_refused_inputs") == 1, "the refusal", 60)
     assert ask(port.guest).status == 403
     issuer.configure(denied_hosts="")
     wait_for(port, 200)
+
+
+def test_a_container_gets_a_token_only_if_the_owner_says_so(site, issuer, port):
+    pod, wiretap = add_pod(port.guest, masquerade=True), Wiretap(port.guest)
+    issued = issuer.daemon.output().count(" issued ")
+    assert refuser(ask(pod)) == "identity"
+    assert issuer.daemon.output().count(" issued ") == issued
+    assert (ask(port.guest).status, wiretap.hop_limits(b"eyJ")) == (200, [1])
+    wiretap.close()
+    for policy in ({"identity": "containers"}, {"identity": "off"}, {"identity": "containers", "hop_limit": 1}):
+        port.policy, expected = policy, 403 if policy["identity"] == "off" else 200
+        site.cloud.save(port)
+        wait_until(lambda e=expected: ask(pod).status == ask(port.guest).status == e, f"{policy} to apply", 60)
+
+
+@pytest.mark.parametrize(
+    ("flaw", "words", "is_local"),
+    [
+        ({"is_expired": True}, "the certificate expired at", True),
+        ({"usage": "serverAuth"}, "cannot be a client's certificate", True),
+        ({"name": None, "address": "192.0.2.1"}, "no DNS name", True),
+        ({"name": "{}.example"}, "which the host's certificate does not name", False),
+        ({"authority": Authority}, "refuses host_certificate", False),
+    ],
+)
+def test_a_host_certificate_that_cannot_work_is_named(site, issuer, port, flaw, words, is_local):
+    name = flaw.get("name", "{}") and flaw.get("name", "{}").format(site.host.name)
+    details = flaw | {"name": name, "authority": flaw.get("authority") and Authority(site.lab)}
+    assert "would sign" in site.doorstep.command("trace", port.id, check=True).stdout
+    try:
+        site.doorstep.configure({"identity": {"host_certificate": (file := issuer.certificate(**details))}})
+        wait_until(lambda: str(file) in str(site.report()["certificates"]), "the agent to read it", 60)
+        for command in (("status",), ("trace", port.id), *[("check",)] * is_local):
+            done = site.doorstep.command(*command)
+            assert (done.returncode, words in done.stdout + done.stderr) == (1, True), done.stdout
+        if is_local:
+            wait_until(lambda: words in site.doorstep.agent.output(), "the log", 60)
+    finally:
+        site.doorstep.configure({"identity": {"host_certificate": (file := issuer.certificate(site.host.name))}})
+    wait_until(lambda: str(file) in str(site.report()["certificates"]), "the agent to read it", 60)
+    metrics = site.host.run("curl", "-sf", "http://127.0.0.1:9469/metrics").stdout
+    assert time.time() < value(metrics, f'doorstep_certificate_expiry_seconds{{file="{file}"}}') < time.time() + 3e5
+
+
+def test_an_issuer_names_its_own_bad_certificate_and_keys_that_its_peers_lack(issuer):
+    assert issuer.command("--check").returncode == 0
+    second = Issuer(issuer.lab, start=False)
+    for flaw, words in (({"is_expired": True}, "expired at"), ({"usage": "clientAuth"}, "cannot be a server's")):
+        second.configure(certificate=second.certificate(second.name, **flaw))
+        assert words in second.command("--check", "--offline").stderr
+    second.configure(url=issuer.url, certificate=second.certificate(issuer.name))
+    for words in ((), ("--check",)):
+        assert "has keys, and keys_dir has none" in second.command(*words).stderr
+    assert not list(second.keys_dir.iterdir())
+    second.command("--rotate", 0)
+    second.start()
+    wait_until(lambda: value(second.metrics(), "doorstep_issuer_refused_inputs") == 1, "the alarm", 60)
+    assert "does not publish the key" in second.daemon.output()
+    assert second.command("--check").returncode == 1
+    second.stop()
 
 
 def test_the_path_obeys_the_policy_and_always_refuses_a_proxy(site, issuer, port):

@@ -26,9 +26,11 @@ def test_requests_in_a_short_outage_are_held_and_a_post_arrives_once(site):
         wait_until(lambda: nova_is_down(site), "HAProxy to notice")
         post = pool.submit(port.guest.request, PASSWORD, "POST", b"secret")
         late = pool.submit(who, port.guest)
-        wait_until(
-            lambda: any(r["svname"] == "hold" and int(r["scur"]) >= 3 for r in site.haproxy.statistics()), "holds"
-        )
+
+        def held():
+            return sum(int(row["scur"]) for row in site.haproxy.statistics() if row["svname"] in ("hold", "responder"))
+
+        wait_until(lambda: held() >= 3, "the requests to be held")
         site.nova.start()
         assert (early.result(), late.result(), post.result().status) == (port.instance_id, port.instance_id, 200)
     assert [received.body for received in site.nova.received if received.method == "POST"] == [b"secret"]

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import shutil
 import signal
 import socket
 import sys
@@ -12,11 +13,13 @@ from pathlib import Path
 
 import pytest
 
+from doorstep.common.contracts import lease
 from doorstep.common.contracts.guards import AUDITED, Guard
 from doorstep.common.contracts.identity import signature
 from doorstep.health import frames
-from lab import guest_setups
+from lab import faults, guest_setups
 from lab.agent import SECRET
+from lab.churn import stopped_agent
 from lab.guards import TOKEN, TOKEN_PATH, TTL, USER_DATA, Wiretap, refuser, token_of
 from lab.guest import METADATA, Guest
 from lab.system import has_ended, kill, wait_until
@@ -49,7 +52,12 @@ def first_answer(port, path=META_DATA):
 def set_policy(site, port, **keys):
     port.policy = keys
     site.cloud.save(port)
-    wait_until(lambda: dict(site.port_report(port)["metadata_policy"].get("port", ())) == keys, "the policy", 60)
+
+    def own_keys():
+        choices = site.port_report(port)["metadata_policy"].get("choices", {})
+        return {key: value for key, (value, setter, _) in choices.items() if setter == "port"}
+
+    wait_until(lambda: own_keys() == keys, "the policy", 60)
 
 
 def outcome(guest, path=META_DATA, method="GET", headers=None, **options):
@@ -79,6 +87,13 @@ def test_a_container_keeps_meta_data_and_loses_secrets(site):
     assert guest.request(USER_DATA, timeout=30).status == 200
     assert frames.forwarded(site.host.directory) == forwarded
 
+    asked = site.nova.requests
+    for path, method in ((USER_DATA, "GET"), (PASSWORD, "POST"), (TOKEN_PATH, "PUT")):
+        assert outcome(pod, path, method, {TTL: "60"}) == (403, "hop_limit")
+    assert (outcome(pod), site.nova.requests) == (SERVED, asked + 1)
+
+    # A container can hide that it is forwarded, but the answer does not reach it.
+    pod.run("sysctl", "net.ipv4.ip_default_ttl=65")
     with contextlib.closing(Wiretap(guest)) as outer, contextlib.closing(Wiretap(pod)) as inner:
         client = pod.http(timeout=30)
         client.request("GET", META_DATA)
@@ -94,7 +109,27 @@ def test_a_container_keeps_meta_data_and_loses_secrets(site):
     assert "forwarded requests" in site.doorstep.command("trace", port.id).stdout
 
     set_policy(site, port, hop_limit=2)
-    assert pod.request(USER_DATA, timeout=30).status == 200
+    for first_limit, expected in ((64, 200), (128, 200), (63, 403), (127, 403)):
+        pod.run("sysctl", f"net.ipv4.ip_default_ttl={first_limit}")
+        assert pod.request(USER_DATA, timeout=30).status == expected
+
+
+def test_a_second_nic_or_another_projects_network_loosens_nothing(site):
+    cloud = site.cloud
+    try:
+        site.doorstep.configure({"metadata_policy": {"refuse_proxied": True, "hop_limit": 5, "enforced": "Hop-Limit"}})
+        port = boot(site, policy={"user_data": "boot", "boot_seconds": 1})
+        shared = cloud.network("10.5.0.0/24", project_id="another", policy={"refuse_proxied": False})
+        second = boot(site, shared, instance_id=port.instance_id, policy={"hop_limit": 0})
+        wait_out_window(second)
+        wait_until(lambda: outcome(second.guest, headers={"Via": "a"}) == (403, "refuse_proxied"), "the host's keys")
+        shown = site.doorstep.command("trace", second.id, check=True).stdout
+        assert "refuse_proxied=true (host: another project's network cannot loosen it)" in shown
+        assert "hop_limit=5 (host: the host enforces it, so the port cannot loosen it)" in shown
+        assert f"user_data=boot (port: the VM's port {port.id} is the strictest)" in shown
+    finally:
+        site.doorstep.configure({"metadata_policy": {"refuse_proxied": False, "hop_limit": 0, "enforced": ""}})
+    wait_until(lambda: outcome(second.guest, headers={"Via": "a"}) == SERVED, "the host's keys to go")
 
 
 @pytest.mark.core
@@ -306,6 +341,13 @@ def test_the_boot_window_opens_only_for_a_boot(site):
     set_policy(site, port, boot_seconds=900)
     assert booted_at(site, port) == opened
 
+    # Neither a restart of the switch nor the loss of the agent's folder is a boot.
+    faults.restart_as_ovs_ctl(site)
+    with stopped_agent(site):
+        shutil.rmtree(site.state.stored)
+    wait_until(lambda: site.is_ready(port), "the port", 60)
+    assert booted_at(site, port) == opened
+
     second = cloud.port(network, instance_id=port.instance_id)
     cloud.plug(second, Guest(site.host, second.mac, second.cidrs, beside=port.guest))
     wait_until(lambda: site.is_ready(second), "the second NIC", 60)
@@ -324,7 +366,7 @@ def test_the_boot_window_opens_only_for_a_boot(site):
     assert first_answer(port, USER_DATA).status == 200
 
 
-def test_a_live_migration_keeps_tokens_and_opens_no_window(site):
+def test_a_live_migration_keeps_tokens_and_the_window(site):
     cloud, target = site.cloud, site.cloud.add_host()
     there = cloud.doorstep(target, nova=site.nova)
     port = boot(site, policy={"user_data": "boot", "tokens": "after_boot"})
@@ -334,7 +376,8 @@ def test_a_live_migration_keeps_tokens_and_opens_no_window(site):
     def is_ready_there():
         return any(each["ready"] for each in there.report()["ports"])
 
-    source, port.arriving = port.guest, True
+    source, port.arriving, opened = port.guest, True, booted_at(site, port)
+    port.created_at = int(time.time() - lease.now() + opened)
     if cloud.ovn:
         cloud.ovn.nbctl("--wait=sb", *cloud.bind_words(port, site.host, target))
     cloud.plug(port, cloud.guest_for(port, target))
@@ -344,10 +387,13 @@ def test_a_live_migration_keeps_tokens_and_opens_no_window(site):
     port.arriving = False
     cloud.bind(port, target) if cloud.ovn else cloud.save(port)
 
-    assert refuser(first_answer(port)) == "tokens"
+    assert first_answer(port, USER_DATA).status == 200
+    assert abs(there.port(port.id)["metadata_policy"]["booted_at"] - opened) <= 2
+    port.policy = port.policy | {"boot_seconds": 1}
+    cloud.save(port)
+    wait_out_window(port)
     assert outcome(port.guest, headers=token) == SERVED
     assert outcome(port.guest, USER_DATA, headers=token) == (403, "user_data")
-    assert "came by live migration" in there.command("trace", port.id).stdout
     there.stop()
 
 
@@ -358,7 +404,7 @@ def test_the_counters_and_the_log_say_what_a_guard_would_stop(site):
     wait_until(lambda: (site.haproxy_reloads() or 0) > reloads, "the access log", 60)
     port = boot(site, policy={"boot_seconds": 1})
     guest, token = port.guest, token_of(port.guest)
-    wait_until(lambda: time.time() > booted_at(site, port) + 2, "the boot window to close", interval=0.2)
+    wait_until(lambda: lease.now() > booted_at(site, port) + 2, "the boot window to close", interval=0.2)
 
     def counts():
         metrics = site.host.run("curl", "-sf", "http://127.0.0.1:9469/metrics").stdout
@@ -370,7 +416,7 @@ def test_the_counters_and_the_log_say_what_a_guard_would_stop(site):
     before = counts()
     assert outcome(guest, "/first", headers=token) == SERVED
     assert outcome(guest, "/second", headers={"Via": "a", **token}) == SERVED
-    assert outcome(guest, "/third/user_data") == SERVED
+    assert outcome(guest_setups.add_pod(guest, masquerade=True), "/third/user_data") == SERVED
     set_policy(site, port, boot_seconds=1, user_data="boot")
     assert outcome(guest, "/fourth/user_data") == (403, "user_data")
     grown = {name: count - before[name] for name, count in counts().items() if count != before[name]}

@@ -7,12 +7,13 @@ from pathlib import Path
 from doorstep.agent.plan.haproxy.syntax import Environment
 from doorstep.agent.plan.host import plan_host
 from doorstep.agent.plan.slots import SlotPool
-from doorstep.agent.snapshot import Listener, Port, Services, Snapshot
+from doorstep.agent.snapshot import Listener, Port, Services, Snapshot, VmNic
 from doorstep.common.config.loader import ConfigSource
 from doorstep.common.contracts.devices import MetadataPort
 from doorstep.common.model.cache import PortCache
 from doorstep.common.model.channels import Credentials, Endpoint, parse_channel
 from doorstep.common.model.switch import Interface, Switch
+from doorstep.common.model.vm_policy import Layers
 
 ENVIRONMENT = Environment("namespace", True, 1, 1, 1024)
 SETTINGS = ConfigSource([Path("/dev/null")]).load()
@@ -25,7 +26,14 @@ TAPS = {f"tap{n}": Interface(f"tap{n}", "br-int", n + 1, n, n, iface_id=f"port{n
 def a_port(number=0, **changes):
     fields = {"port_id": f"port{number}", "instance_id": INSTANCES[number % 4], "project_id": "p", "network_id": "net0"}
     fields |= {"mac": f"fa:16:3e:00:00:{number:02x}", "addresses": (f"10.0.0.{5 + number}",), "ingress": METADATA_PORT}
-    return Port(**fields | {"vouched": True, "interface": f"tap{number}"} | changes)
+    keys = (changes.pop(name, ()) for name in ("network_policy", "policy", "network_is_foreign"))
+    fields |= {"vouched": True, "interface": f"tap{number}", "layers": Layers(f"port{number}", *keys)} | changes
+    if fields["instance_id"] and not fields.get("parent_port_id"):
+        arriving = fields.pop("arriving", False)
+        fields["nic"] = VmNic(
+            fields["project_id"], fields["instance_id"], fields["layers"], fields["interface"], arriving
+        )
+    return Port(**fields)
 
 
 def a_listener(name="one", from_api=False, secrets=None, **keys):

@@ -51,15 +51,38 @@ def test_a_port_must_be_a_vms_own_and_bound_or_moving_to_the_host(changes, is_tr
     ("changes", "is_true"),
     [
         ({}, True),
-        ({"OS-EXT-SRV-ATTR:host": "hv2", "OS-EXT-STS:task_state": "migrating"}, True),
+        ({"OS-EXT-SRV-ATTR:host": "hv2", "OS-EXT-STS:task_state": "migrating"}, False),
+        ({"status": "SOFT_DELETED"}, False),
         ({"OS-EXT-SRV-ATTR:host": "hv2", "OS-EXT-STS:task_state": "rebooting"}, False),
         ({"OS-EXT-SRV-ATTR:host": "hv2"}, False),
         ({"OS-EXT-SRV-ATTR:host": None}, False),
         ({"tenant_id": "another", "OS-EXT-STS:task_state": "migrating"}, False),
     ],
 )
-def test_a_server_must_be_of_the_project_and_on_the_host_or_moving(changes, is_true):
+def test_a_server_must_be_of_the_project_and_on_the_host(changes, is_true):
     assert (server_objection(CLAIM, SERVER | changes) is None) == is_true
+
+
+@pytest.mark.parametrize(
+    ("to", "status", "is_true"), [("hv1", "running", True), ("hv3", "running", False), ("hv1", "completed", False)]
+)
+def test_a_server_that_is_moving_must_be_moving_to_the_host(to, status, is_true):
+    moves = [{"dest_compute": to, "status": status}]
+    assert (server_objection(CLAIM, SERVER | {"OS-EXT-SRV-ATTR:host": "hv2"}, moves) is None) == is_true
+
+
+def test_another_form_of_the_hosts_name_is_named():
+    assert "calls this host hv1.other" in port_objection(CLAIM, PORT | {"binding:host_id": "hv1.other"})
+    assert "hv10" not in port_objection(CLAIM, PORT | {"binding:host_id": "hv10"})
+
+
+def test_a_round_under_a_fast_clock_does_not_stop_rotation(tmp_path):
+    now = time.time()
+    own = Keys(tmp_path, now)
+    own.rotate_if_due(now + 3650 * DAY, 30)
+    own.rotate_if_due(now + 29 * DAY, 30)
+    own.follow(now + 32 * DAY)
+    assert now < own.signer(now + 32 * DAY).starts < now + 32 * DAY
 
 
 @given(st.integers(10**9, 2 * 10**9), st.integers(1, 40), st.lists(st.integers(600, 20 * DAY), min_size=1, max_size=60))

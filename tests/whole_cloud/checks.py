@@ -59,7 +59,9 @@ def migrate(admin, server):
 
 
 def add_issuer(cloud):
-    issuer = Issuer(cloud.lab, cloud.keystone.add_account("doorstep", "services", ("admin",)))
+    issuer = Issuer(cloud.lab, cloud.keystone.add_account("doorstep", "services", ("service", "reader")))
+    checked = issuer.command("--check")
+    assert checked.returncode == 0, checked.stderr
     for doorstep in cloud.doorsteps.values():
         issuer.enrol(doorstep, tokens_per_minute=0)
     return issuer

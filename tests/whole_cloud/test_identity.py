@@ -10,7 +10,7 @@ import pytest
 
 from lab.deployment import channels_toml
 from lab.guest import Guest
-from lab.issuer import ask
+from lab.issuer import Issuer, ask
 from lab.openstack.venvs import NEUTRON
 from lab.site import Lab
 from lab.system import ip, run
@@ -95,6 +95,18 @@ def test_a_host_gets_no_token_for_another_hosts_guest(cloud, issuer, red):
     for unknown in ("port_id", "instance_id"):
         absent = claim_of(red, **{unknown: "00000000-0000-4000-8000-000000000000"})
         assert issuer.ask_as_host(issuer.certificate(red.host), **absent).status == 403
+
+
+@pytest.mark.parametrize(("section", "words"), [("neutron", "[neutron]"), ("nova", "compute service refuses")])
+def test_an_account_that_cannot_read_enough_is_named(cloud, issuer, red, section, words):
+    weak = Issuer(cloud.lab, cloud.keystone.add_account(f"weak-{section}", "services", ("reader",)), start=False)
+    weak.sections = issuer.sections | {"issuer": weak.sections["issuer"], section: weak.sections[section]}
+    weak.configure()
+    checked = weak.command("--check")
+    assert (checked.returncode, words in checked.stderr) == (1, True), checked.stderr
+    weak.start()
+    assert weak.ask_as_host(weak.certificate(red.host), **claim_of(red)).status == 503
+    weak.stop()
 
 
 def test_a_forged_device_id_and_a_subport_get_none_even_from_a_host_that_lies(cloud, issuer, red, blue):

@@ -26,6 +26,7 @@ from doorstep.agent.sources.inputs import Inputs
 from doorstep.agent.sources.memory import Memory
 from doorstep.agent.sources.ovn.source import OvnSource
 from doorstep.agent.systemd import Notifier
+from doorstep.common.config import certificates
 from doorstep.common.config.loader import ConfigSource
 from doorstep.common.contracts import lease, paths
 from doorstep.common.contracts.devices import GATEWAY_PORT
@@ -146,14 +147,17 @@ class Agent:
         acted = False
         if snapshot is not None and switch is not None:
             changed = any(new is not old for new, old in zip(inputs, self._applied, strict=True))
+            changed |= ticked and self._memory.has_news()
             if changed or (ticked and (self._reconciler.has_drifted() or self._outcome.troubles)):
                 started = time.monotonic()
-                whole = replace(snapshot, remembered=self._memory.follow(snapshot.ports, switch))
+                whole = replace(snapshot, remembered=self._memory.follow(snapshot, switch, self._inputs.settings))
                 self._outcome = self._reconciler.reconcile(whole, switch, self._services)
                 self._metrics.record(started, self._outcome)
                 self._applied, self._acted_at, acted = inputs, started, True
         elif ticked or switch is not self._applied[1]:
             self._outcome, self._applied = self._reconciler.stand_by(switch), inputs
+        if isinstance(self._source, OvnSource) and self._source.leaving:
+            self._source.tell_boots(self._memory.boot_times(self._source.leaving))
         if ticked and self._source:
             self._unserved.follow(self._outcome.plan, self._applied[1], self._source.driver)
         if ticked or acted:
@@ -237,6 +241,7 @@ class Agent:
         failure = self._directory.failure
         troubles = [Trouble(Code.STATE_UNWRITABLE, failure)] if failure else []
         troubles += [*self._outcome.troubles, *self._inputs.troubles, *self._unserved.troubles()]
+        troubles += [Trouble(Code.CREDENTIALS_REFUSED, each) for each in certificates.faults(self._inputs.certificates)]
         if not self._local.database.connected:
             message = f"no connection to the local OVSDB at {self._local.database.remotes}"
             troubles.append(Trouble(Code.OVSDB_AWAY, message))
@@ -265,6 +270,7 @@ class Agent:
                 (Resource.OLD_WORKERS, proxy.old_workers.ended),
                 (Resource.RESOLVER_THREADS, self._inputs.names.waits),
             ),
+            certificates=self._inputs.certificates,
             old_workers=len(proxy.old_workers.pids),
         )
         summary = troubles[0].message if troubles else f"ports served: {self._outcome.served}"

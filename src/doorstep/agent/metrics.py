@@ -103,6 +103,8 @@ def _health(status: Status) -> Iterator[Metric]:
     codes = sorted({each.code for each in status.troubles})
     yield _gauge("trouble", "1 for each kind of trouble that is present.", ["code"], [(code, 1) for code in codes])
     yield _gauge("ports", "Local ports, by state.", ["state"], status.port_counts.items())
+    ends = [(each.file, each.ends) for each in status.certificates if each.ends]
+    yield _gauge("certificate_expiry_seconds", "The Unix time at which each certificate expires.", ["file"], ends)
     yield _gauge("networks", "Networks with a local port.", [], [[len(status.networks)]])
 
 

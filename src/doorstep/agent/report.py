@@ -17,6 +17,7 @@ from doorstep.agent.reconciler import Outcome
 from doorstep.agent.snapshot import Listener, Skipped
 from doorstep.common.config.settings import Settings
 from doorstep.common.contracts import paths
+from doorstep.common.contracts.certificates import Certificate
 from doorstep.common.contracts.devices import BridgePort, MetadataPort
 from doorstep.common.contracts.grants import by_listener
 from doorstep.common.contracts.report import Backend, ChannelReport, FlowSummary, PlannedPort, Report, SkippedPort
@@ -51,6 +52,7 @@ class Progress(Struct, frozen=True):
     # Each resource that the agent hands out was at its limit this often.
     limited: tuple[tuple[str, int], ...] = ()
     old_workers: int = 0
+    certificates: tuple[Certificate, ...] = ()
 
 
 def describe(progress: Progress) -> Report:
@@ -67,6 +69,7 @@ def describe(progress: Progress) -> Report:
         ports=_ports(plan, progress) if plan else (),
         channels=tuple(_channel(each, grants.get(each.name, ())) for each in listeners),
         channels_file_sha256=plan.services.channels_digest if plan else None,
+        certificates=progress.certificates,
     )
 
 

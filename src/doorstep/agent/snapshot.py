@@ -13,7 +13,7 @@ from doorstep.common.contracts.troubles import Code
 from doorstep.common.errors import InputError
 from doorstep.common.model import text
 from doorstep.common.model.channels import Channel, Credentials, Endpoint
-from doorstep.common.model.policy import Overrides
+from doorstep.common.model.vm_policy import Layers
 
 # Each pair is a backend as it was written, and one of its addresses.
 Servers = tuple[tuple[Endpoint, Endpoint], ...]
@@ -35,6 +35,26 @@ class TrunkParent(Struct, frozen=True):
     trunk: Trunk
 
 
+class VmNic(Struct, frozen=True):
+    """A VM's policy and its boot window follow from its NICs, whether or not they are served."""
+
+    project_id: str
+    instance_id: str
+    layers: Layers
+    # The VM is plugged with this interface, which on a trunk need not be the port's.
+    tap: str | None = None
+    # The port is coming by live migration.
+    arriving: bool = False
+
+    @property
+    def port_id(self) -> str:
+        return self.layers.port_id
+
+    @property
+    def vm(self) -> str:
+        return vm_key(self.project_id, self.instance_id)
+
+
 class Port(Identity, frozen=True, kw_only=True):
     """This port can be served. Every string in it has passed `model.text` or `ipaddress`."""
 
@@ -50,13 +70,9 @@ class Port(Identity, frozen=True, kw_only=True):
     parent_port_id: str | None = None
     # Each of these says what part of the port's record is left out, and why.
     omissions: tuple[str, ...] = ()
-    network_policy: Overrides = ()
-    policy: Overrides = ()
-    # The VM is plugged with this interface, which on a trunk need not be the port's. A new plug makes a new row.
-    tap: str | None = None
-    tap_row: int | None = None
-    # The port is coming by live migration.
-    arriving: bool = False
+    layers: Layers = Layers("")
+    # A subport has none.
+    nic: VmNic | None = None
 
     @property
     def as_parent(self) -> TrunkParent | None:
@@ -75,7 +91,8 @@ class Port(Identity, frozen=True, kw_only=True):
 
     def skipped(self, reason: str) -> "Skipped":
         as_parent = self.as_parent if self.vouched else None
-        return Skipped(self.port_id, reason, self.instance_id, self.interface, self.bridge_port, as_parent=as_parent)
+        known = self.instance_id, self.interface, self.bridge_port
+        return Skipped(self.port_id, reason, *known, as_parent=as_parent, nic=self.nic)
 
 
 class Skipped(Struct, frozen=True):
@@ -93,17 +110,18 @@ class Skipped(Struct, frozen=True):
     as_parent: TrunkParent | None = None
     # The cause lies with the cloud and not with the port, so the host has this trouble if it lasts.
     fault: Code | None = None
+    nic: VmNic | None = None
 
     @property
     def is_inert(self) -> bool:
         """Say whether the rest of the host's plan is the same without this port."""
-        return self.bridge_port is None and self.as_parent is None
+        return self.bridge_port is None and self.as_parent is None and self.nic is None
 
 
 class Remembered(Struct, frozen=True):
     """The agent keeps this itself, since no source has it."""
 
-    # Each NIC's ID maps to the time when its VM's boot window opened.
+    # Each VM maps to the host's uptime when its boot window opened.
     boots: Mapping[str, int] = field(default_factory=dict)
     # These store those times, each in the row of an interface, by its name.
     records: Mapping[str, str] = field(default_factory=dict)
@@ -119,6 +137,8 @@ class Snapshot(Struct, frozen=True):
     awaited: frozenset[MetadataPort] = frozenset()
     # The Southbound database has been away for some seconds.
     is_stale: bool = False
+    # Each of these ports is coming by live migration, and its VM booted at this Unix time or later.
+    carried: Mapping[str, int] = field(default_factory=dict)
     # The loop adds this to what a source gives.
     remembered: Remembered = field(default_factory=Remembered)
 
@@ -158,6 +178,11 @@ class Services(Struct, frozen=True):
     # There are none without usable credentials.
     issuer_servers: Servers = ()
     issuer_credentials: Credentials = field(default_factory=Credentials)
+
+
+def vm_key(project_id: str, instance_id: str | None) -> str:
+    """A tenant can name any instance on a port, but not in another's project."""
+    return f"{project_id} {instance_id}"
 
 
 def checked_instance(device_id: str, vm_id: str | None) -> tuple[str, bool]:

@@ -17,7 +17,7 @@ from doorstep.common.errors import HostError
 
 def run(source: ConfigSource, arguments: argparse.Namespace) -> int:
     try:
-        from doorstep.issuer import inputs, keys, server, settings
+        from doorstep.issuer import check, inputs, keys, server, settings
     except ModuleNotFoundError as error:
         remedy = "install the extra `issuer`, or the package doorstep-issuer"
         raise HostError(f"the issuer needs the module {error.name}: {remedy}") from None
@@ -25,8 +25,13 @@ def run(source: ConfigSource, arguments: argparse.Namespace) -> int:
         folder = settings.issuer_settings(source.read(ISSUER_OPTIONS)).keys_dir
         output.say(f"added {keys.add_key(folder, math.ceil(time.time() + arguments.rotate))}")
     elif arguments.check:
-        for each in keys.list_keys(inputs.load(source).settings.keys_dir).items():
-            keys.read_key(*each)
+        errors, notes = check.examine(inputs.load(source), arguments.offline)
+        for note in notes:
+            output.say(f"note: {note}")
+        for fault in errors:
+            output.warn(fault)
+        if errors:
+            return 1
         output.say("The configuration is valid.")
     else:
         logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")

@@ -94,7 +94,10 @@ def _add_issuer(commands: Any) -> None:
         needs_root=False,
     )
     instead = issuer.add_mutually_exclusive_group()
-    instead.add_argument("--check", action="store_true", help="only validate the options and their files")
+    instead.add_argument(
+        "--check", action="store_true", help="only examine the options, files, accounts and other issuers"
+    )
+    issuer.add_argument("--offline", action="store_true", help="with --check: ask no other machine")
     instead.add_argument(
         "--rotate",
         type=_seconds,

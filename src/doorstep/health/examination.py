@@ -18,7 +18,7 @@ from doorstep.common.contracts.report import Backend, NetworkStatus, PlannedPort
 from doorstep.common.contracts.table import Counters
 from doorstep.common.contracts.troubles import Code, Trouble
 from doorstep.common.errors import HostError
-from doorstep.health import agent_report, backends, probe, southbound_tls, way_in
+from doorstep.health import agent_report, backends, issuer, probe, southbound_tls, way_in
 from doorstep.hypervisor import netns
 from doorstep.hypervisor.haproxy_master import Master
 from doorstep.hypervisor.openflow import BridgeFlows
@@ -41,7 +41,11 @@ def examine(settings: Settings) -> Status:
     # Whoever asks is likely to ask again. The agent turns these checks off after a while.
     with contextlib.suppress(HostError):
         seen.master.set_checks(NOVA, down, True)
-    return seen.status
+    status, guest = seen.status, next((each for each in seen.status.planned if each.is_own_nic), None)
+    # Only this command asks, so that an idle host costs the issuer nothing. An issuer that is away harms no metadata.
+    if settings.issuer and (found := issuer.objection(settings.issuer, guest)) and found.is_for_host:
+        return replace(status, troubles=(*status.troubles, Trouble(Code.ISSUER_REFUSING, found.reason)), healthy=False)
+    return status
 
 
 def examine_locally(settings: Settings) -> Status:

@@ -117,6 +117,7 @@ class Gateway:
             *([f"link set {_DEVICE} addrgenmode none"] if self.ipv6 else []),
             f"link set {_DEVICE} mtu {self._mtu} up",
             f"address replace {addresses.METADATA_V4}/32 dev {_DEVICE}",
+            *(f"route replace local {each} dev {_DEVICE}" for each in addresses.FORWARDED_V4),
             f"neighbour replace {addresses.NEXT_HOP_V4} {neighbour}",
             self._route(addresses.POOL_V4, USUAL_MTU),
             self._route(addresses.ALIASES_V4, addresses.ALIAS_MTU),

@@ -5,10 +5,11 @@ import ssl
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from doorstep.common.config import credentials
+from doorstep.common.config import certificates, credentials
 from doorstep.common.config.files import FileWatch
 from doorstep.common.config.loader import ConfigSource
 from doorstep.common.config.options import ISSUER_OPTIONS
+from doorstep.common.contracts.certificates import Certificate
 from doorstep.common.errors import InputError
 from doorstep.issuer.cloud import Cloud
 from doorstep.issuer.placement import Placement
@@ -24,6 +25,7 @@ class Setup:
     settings: IssuerSettings
     tls: ssl.SSLContext
     judge: Judge
+    certificates: tuple[Certificate, ...]
 
 
 def load(source: ConfigSource) -> Setup:
@@ -37,7 +39,9 @@ def load(source: ConfigSource) -> Setup:
     tls.num_tickets = 0
     tls.load_verify_locations(cadata=credentials.authority(settings.hosts_ca).decode())
     credentials.load_certificate(tls, credentials.certificate_and_key(settings.certificate))
-    return Setup(settings, tls, Placement(settings.placement_file) if settings.placement_file else Cloud(read))
+    own = certificates.of_server(settings.certificate)
+    judge = Placement(settings.placement_file) if settings.placement_file else Cloud(read)
+    return Setup(settings, tls, judge, (own, *certificates.of_authority(settings.hosts_ca)))
 
 
 class Inputs:

@@ -135,10 +135,12 @@ class Keys:
             LOG.info("publishing the keys %s", ", ".join(path.name for path in wanted.values()))
 
     def rotate_if_due(self, now: float, rotation_days: int) -> None:
-        if found := list_keys(self._folder):
+        # A key that was made under a fast clock must not hold up rotation until its day comes.
+        if found := {starts: path for starts, path in list_keys(self._folder).items() if starts <= now + 3 * DAY}:
             starts, path = found.popitem()
             # The first key's name has no date, so its age is that of its file.
-            if due := next_start(starts or int(path.stat().st_mtime), now, rotation_days):
+            made = int(path.stat().st_mtime)
+            if due := next_start(starts or (made if made <= now + DAY else 0), now, rotation_days):
                 self._add(due)
 
     def _add(self, starts: int) -> None:

@@ -11,7 +11,7 @@ from doorstep.common.errors import InputError
 from doorstep.common.model import text, toml
 from doorstep.common.model.channels import parse_host
 from doorstep.issuer.settings import host_name
-from doorstep.issuer.verdicts import Claim
+from doorstep.issuer.verdicts import Claim, not_on_host
 
 MAX_BYTES = 4 * 2**20
 Table = TypeVar("Table")
@@ -41,7 +41,8 @@ class Placement:
     def __call__(self, claim: Claim) -> str | None:
         host, project_id = self._instances.get(claim.instance_id, (None, None))
         if host not in claim.hosts:
-            return "the placement file does not put the instance on this host"
+            elsewhere = "the placement file does not put the instance on this host"
+            return not_on_host(claim, "the placement file", host or "", elsewhere)
         return None if project_id == claim.project_id else "the placement file has another project for the instance"
 
 

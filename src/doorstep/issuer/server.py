@@ -4,6 +4,7 @@ import asyncio
 import logging
 import signal
 import ssl
+import threading
 import time
 from collections.abc import Callable, Iterator
 
@@ -14,21 +15,26 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from doorstep import __version__
+from doorstep.common.config import certificates
 from doorstep.common.config.loader import ConfigSource
 from doorstep.common.errors import InputError
+from doorstep.issuer import peers
 from doorstep.issuer.inputs import Inputs
-from doorstep.issuer.keys import Keys
+from doorstep.issuer.keys import Keys, list_keys
 from doorstep.issuer.routes import Routes
 
 LOG = logging.getLogger(__name__)
-_ROUND_SECONDS = 0.5
+_ROUND_SECONDS, _COMPARE_SECONDS = 0.5, 10
 _IDLE_SECONDS, _HANDSHAKE_SECONDS, _STOP_SECONDS = 75, 10, 10
 
 
 class Issuer(Collector):
     def __init__(self, source: ConfigSource) -> None:
         self._inputs = Inputs(source)
-        self._keys = Keys(self._inputs.setup.settings.keys_dir, time.time())
+        settings = self._inputs.setup.settings
+        if not list_keys(settings.keys_dir) and (fault := peers.disagreement(settings.url, None)):
+            raise InputError(fault)
+        self._keys = Keys(settings.keys_dir, time.time())
         self._routes = Routes(self._inputs, self._keys)
         # These are the last complaints about each kind of input that is being refused.
         self._refused: dict[str, str] = {}
@@ -49,6 +55,7 @@ class Issuer(Collector):
             registry.register(self)
             prometheus_client.start_http_server(address[1], address[0], registry)
         LOG.info("issuing tokens as %s", setup.settings.url)
+        threading.Thread(target=self._compare_keys_forever, daemon=True).start()
         while not stopping.is_set():
             await asyncio.sleep(_ROUND_SECONDS)
             before = self._inputs.setup
@@ -72,7 +79,28 @@ class Issuer(Collector):
         yield GaugeMetricFamily(
             f"{name}_key_start_seconds", "When the signing key began.", self._keys.signer(now).starts
         )
-        yield GaugeMetricFamily(f"{name}_refused_inputs", "Kinds of file that are being refused.", len(self._refused))
+        yield GaugeMetricFamily(f"{name}_refused_inputs", "Kinds of file or key that are wrong.", len(self._refused))
+
+        ends = GaugeMetricFamily(
+            "doorstep_certificate_expiry_seconds", "When each certificate expires.", labels=["file"]
+        )
+        for each in filter(lambda each: each.ends, self._inputs.setup.certificates):
+            ends.add_metric([each.file], each.ends)
+        yield ends
+
+    def _compare_keys_forever(self) -> None:
+        """Another issuer may start later than this one, or lose its keys."""
+        while True:
+            key_id = self._keys.signer(time.time()).public["kid"]
+            self._note("peers", peers.disagreement(self._inputs.setup.settings.url, key_id))
+            time.sleep(_COMPARE_SECONDS)
+
+    def _note(self, kind: str, complaint: str) -> None:
+        if not complaint:
+            self._refused.pop(kind, None)
+        elif self._refused.get(kind) != complaint:
+            LOG.warning("%s: %s", kind, complaint)
+            self._refused[kind] = complaint
 
     def _use_current_certificates(self, connection: ssl.SSLObject, *_: object) -> None:
         connection.context = self._inputs.setup.tls
@@ -87,12 +115,11 @@ class Issuer(Collector):
         for kind, step in steps.items():
             try:
                 step()
-                self._refused.pop(kind, None)
+                self._note(kind, "")
             except (InputError, OSError) as error:
                 cause = f"{error.strerror}, in keys_dir" if isinstance(error, OSError) else str(error)
-                if self._refused.get(kind) != cause:
-                    LOG.warning("%s: %s (what was last good stays in force)", kind, cause)
-                self._refused[kind] = cause
+                self._note(kind, f"{cause} (what was last good stays in force)")
+        self._note("certificates", "; ".join(certificates.faults(self._inputs.setup.certificates)))
 
 
 def _is_own_fault(record: logging.LogRecord) -> bool:

@@ -26,6 +26,11 @@ def host_name(written: str) -> str:
     return written.strip().rstrip(".").lower()
 
 
+def may_be_one_host(name: str, other: str) -> bool:
+    """One may be the other with more of its domain, as hv1 and hv1.example.org are."""
+    return f"{name}.".startswith(f"{other}.") or f"{other}.".startswith(f"{name}.")
+
+
 def issuer_settings(read: Reader) -> IssuerSettings:
     return IssuerSettings(
         url=read.required("issuer", "url", _url),

@@ -10,6 +10,7 @@ import cachetools
 from msgspec import Struct
 
 from doorstep.common.contracts.issuance import LOOKUP_SECONDS
+from doorstep.issuer.settings import may_be_one_host
 
 # A refusal is kept only briefly, so that a guest that has just moved is not locked out.
 CONFIRMED_SECONDS, REFUSED_SECONDS = 60, 3
@@ -29,6 +30,19 @@ class Claim(Struct, frozen=True):
 
 class UnavailableError(Exception):
     """No verdict can be had for now."""
+
+
+class RightsError(UnavailableError):
+    """The issuer's account may not read what it needs."""
+
+
+# An objection has these words if the cloud knows the host by another form of its name.
+MISNAMED = "which the host's certificate does not name"
+
+
+def not_on_host(claim: Claim, source: str, named: str, otherwise: str) -> str:
+    is_near = any(may_be_one_host(named, each) for each in claim.hosts)
+    return f"{source} calls this host {named}, {MISNAMED}" if is_near else otherwise
 
 
 # A judge returns why a claim is false, or None if it is true. It may block, or raise UnavailableError.

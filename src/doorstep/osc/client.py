@@ -47,6 +47,15 @@ class Client:
         found = getattr(self._network, f"find_{kind}")(name_or_id, ignore_missing=False)
         return dict(self._call("GET", f"/{kind}s/{found.id}")[kind])
 
+    def nics_beside(self, port: dict[str, Any]) -> list[dict[str, Any]]:
+        """Return the ports of this port's VM, itself included."""
+        same = {name: port[name] for name in ("device_id", "project_id")}
+        return (
+            self._list("/ports", "ports", same)
+            if port["device_owner"].startswith("compute:") and all(same.values())
+            else [port]
+        )
+
     def open_on(self, network: str) -> list[str]:
         return list(self.show("network", network).get(_MANY, ()))
 

@@ -7,7 +7,8 @@ from osc_lib.command import command
 from osc_lib.exceptions import CommandError
 
 from doorstep.common.errors import InputError
-from doorstep.common.model import policy
+from doorstep.common.model import policy, vm_policy
+from doorstep.common.model.vm_policy import Layers
 
 _ATTRIBUTE = "metadata_policy"
 
@@ -69,7 +70,7 @@ class Unset(command.Command):
 
 
 class Show(command.Lister):
-    """Show a network's or a port's metadata policy, and who sets each key"""
+    """Show the metadata policy of a network, or of a port's VM: each key, who sets it, and why"""
 
     def get_parser(self, prog_name: str) -> Any:
         return _add_owner(super().get_parser(prog_name))
@@ -77,9 +78,29 @@ class Show(command.Lister):
     def take_action(self, arguments: argparse.Namespace) -> Any:
         client, (kind, name) = self.app.client_manager.doorstep, _owner(arguments)
         owner = client.show(kind, name)
-        layers = {"network": client.show("network", owner["network_id"])} if kind == "port" else {}
-        # Only the host knows its own default.
-        rows: dict[str, list[object]] = {key: [key, None, "host"] for key in policy.KEYS}
-        for setter, each in (layers | {kind: owner}).items():
-            rows |= {key: [key, value, setter] for key, value in _policy_of(each).items()}
-        return ["Key", "Value", "From"], list(rows.values())
+        if kind == "network":
+            chosen = vm_policy.for_port((), (), Layers("", _overrides(owner)))
+        else:
+            nics = client.nics_beside(owner)
+            networks = {each: client.show("network", each) for each in {port["network_id"] for port in nics}}
+            theirs = {port["id"]: _choices(port, networks[port["network_id"]]) for port in nics}
+            chosen = vm_policy.strictest(theirs[owner["id"]], theirs.items())
+        # Only the host knows its own keys, and whether it enforces them. `doorstep trace` shows those.
+        rows = [
+            [key, *each] if each.setter != "default" else [key, None, "host", each.why] for key, each in chosen.items()
+        ]
+        return ["Key", "Value", "From", "Why"], rows
+
+
+def _overrides(owner: dict[str, Any]) -> policy.Overrides:
+    return policy.usable_overrides(_policy_of(owner), [])
+
+
+def _choices(port: dict[str, Any], network: dict[str, Any]) -> vm_policy.Choices:
+    is_foreign = network["project_id"] != port["project_id"]
+    chosen = vm_policy.for_port((), (), Layers(port["id"], _overrides(network), _overrides(port), is_foreign))
+    caveat = "it is another project's, so it counts only if the host's value is no stricter"
+    return {
+        key: each._replace(why=caveat) if is_foreign and each.setter == "network" else each
+        for key, each in chosen.items()
+    }

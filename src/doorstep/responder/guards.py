@@ -20,6 +20,8 @@ REASONS = {
     Guard.REFUSE_PROXIED: "the request came through a proxy, or names another host",
     Guard.TOKENS: f"the request needs a valid {TOKEN_HEADER}, which PUT {TOKEN_PATH} returns",
     Guard.USER_DATA: "user data is served only while the instance boots",
+    Guard.IDENTITY: "identity tokens are off, or are for the VM itself and not for its containers",
+    Guard.HOP_LIMIT: "the VM forwarded the request, as for a container, and this answer may not travel so far",
 }
 _TOKEN_PATH = re.compile(r"/+latest/+api/+token/*")
 _OWN_ADDRESS = re.compile(r"169\.254\.169\.254(:\d*)?|\[?fe80:[0:]*:a9fe:a9fe(%[\w.%-]*)?(\](:\d*)?)?|", re.ASCII)
@@ -46,6 +48,8 @@ class Request(Struct, frozen=True):
     token: str = ""
     has_valid_token: bool = False
     is_booting: bool = True
+    # The guest plainly forwarded it this many times. A sender can hide that, but not from the reply's hop limit.
+    hops: int = 0
 
     @property
     def kind(self) -> Kind:
@@ -74,9 +78,12 @@ def judge(request: Request, policy: Policy, aliases: Container[str]) -> Verdict:
         Setting.TOKENS_REQUIRED: lacks_token,
         Setting.TOKENS_AFTER_BOOT: lacks_token and not request.is_booting,
         Setting.USER_DATA_BOOT: is_secret and not request.is_booting and names_any(request.path, USER_DATA_NAMES),
-        Setting.HOP_LIMIT: is_secret,
+        Setting.HOP_LIMIT: is_secret and kind != Kind.IDENTITY and request.hops >= max(1, policy.hop_limit),
     }
     stopping = {each.guard for each in is_on if stops[each]}
+    hop_limit = _identity_hop_limit(policy) if kind == Kind.IDENTITY else policy.hop_limit if is_secret else 0
+    if kind == Kind.IDENTITY and (policy.identity == "off" or 0 < hop_limit <= request.hops):
+        stopping.add(Guard.HOP_LIMIT if policy.identity == "containers" else Guard.IDENTITY)
     # As on AWS, no token is sent through a proxy, and a wrong one is refused even where none is needed.
     is_forwarded = "x-forwarded-for" in request.proxy_headers
     if (kind == Kind.IDENTITY and is_proxied) or (kind == Kind.SESSION_TOKEN and is_forwarded):
@@ -86,7 +93,12 @@ def judge(request: Request, policy: Policy, aliases: Container[str]) -> Verdict:
     if refuser := next((each for each in Guard if each in stopping), None):
         return Verdict(refuser)
     would_stop = tuple(each for each in AUDITED if stops[each] and each not in is_on)
-    return Verdict(None, policy.hop_limit if is_secret else 0, would_stop)
+    return Verdict(None, hop_limit, would_stop)
+
+
+def _identity_hop_limit(policy: Policy) -> int:
+    """An owner who lets containers have tokens means it, even if they are to get no other secret."""
+    return policy.hop_limit and max(policy.hop_limit, 2) if policy.identity == "containers" else 1
 
 
 def names_any(path: str, names: Iterable[str]) -> bool:

@@ -48,7 +48,7 @@ def open_socket(family: socket.AddressFamily) -> socket.socket:
     return raw
 
 
-def translated(message: bytes, source: str, guest: GuestEntry) -> bytes | None:
+def translated(message: bytes, source: str, guest: GuestEntry, quoted_source: str = "") -> bytes | None:
     """Return the error with a slot of the sender's in its quote, or None if it is not about the sender's own packet."""
     is_ipv4 = addresses.is_ipv4(source)
     place = _FAMILIES[socket.AF_INET if is_ipv4 else socket.AF_INET6].destination
@@ -65,6 +65,8 @@ def translated(message: bytes, source: str, guest: GuestEntry) -> bytes | None:
     else:
         stand_in = ip_address(addresses.slot_v6(slot)) + (int(quoted) % 2**64 if is_any_link_local else 1)
     message = message[:2] + b"\0\0" + message[4 : place.start] + stand_in.packed + message[place.stop :]
+    if quoted_source:
+        message = message[: place.start - 4] + socket.inet_aton(quoted_source) + message[place.start :]
     # The kernel fills in the checksum only for IPv6.
     checksum = -int.from_bytes(message + b"\0" * (len(message) % 2)) % 0xFFFF if is_ipv4 else 0
     return message[:2] + checksum.to_bytes(2) + message[4:]
@@ -81,5 +83,7 @@ class Errors:
                 key = self._table.slots.get(addresses.slot_of(source) or 0, ("",))[0]
                 if (guest := self._table.guests.get(key)) and self._shares.take(guest.share):
                     message = packet[4 * (packet[0] & 15) :] if raw.family == socket.AF_INET else packet
-                    if error := translated(message, source.partition("%")[0], guest):
-                        raw.sendto(error, (_FAMILIES[raw.family].next_hop, *rest))
+                    # The quote does not show at which of the gateway's addresses a forwarded connection ends.
+                    for own in ("", *(addresses.FORWARDED_V4 if raw.family == socket.AF_INET else ())):
+                        if error := translated(message, source.partition("%")[0], guest, own):
+                            raw.sendto(error, (_FAMILIES[raw.family].next_hop, *rest))

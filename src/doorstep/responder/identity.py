@@ -32,12 +32,7 @@ class IdentityTokens:
         if not self._admits(guest.share):
             LIMITED[Resource.IDENTITY_TOKENS] += 1
             return too_many()
-        claim = {
-            issuance.PORT_HEADER: guest.port_id,
-            issuance.INSTANCE_HEADER: guest.confirmed_instance_id,
-            issuance.PROJECT_HEADER: guest.project_id,
-            issuance.NETWORK_HEADER: guest.network_id,
-        }
+        claim = issuance.claim_headers(guest)
         try:
             document = await self._issuer.ask("GET", f"{issuance.ISSUER_PATH}?{query}", claim)
         except aiohttp.ClientError:

@@ -9,7 +9,9 @@ from aiohttp import web
 
 from doorstep.common.contracts import proxy
 from doorstep.common.contracts.guards import PROXY_HEADERS, TOKEN_HEADER, TTL_HEADER, Guard
+from doorstep.common.contracts.lease import now as uptime
 from doorstep.common.contracts.table import GuestEntry
+from doorstep.common.model.addresses import FORWARDED_V4
 from doorstep.common.model.policy import USUAL_HOP_LIMIT
 from doorstep.responder import guards, tokens
 from doorstep.responder.answers import plain, send, unavailable
@@ -21,6 +23,8 @@ from doorstep.responder.metadata import Metadata
 from doorstep.responder.nova import target_of
 from doorstep.responder.table import LiveTable
 from doorstep.responder.turns import Turns, count_subports
+
+_HOPS = {address: hops for hops, address in enumerate(FORWARDED_V4, 1)}
 
 
 class Routes:
@@ -43,7 +47,7 @@ class Routes:
         if (guest := self._table.guests.get(key)) is None:
             return unavailable()
         seconds_left = tokens.seconds_left(request.headers.get(TOKEN_HEADER, ""), guest.token_keys, now())
-        asked = _describe(request, seconds_left is not None, guest.window_end is None or now() < guest.window_end)
+        asked = _describe(request, seconds_left is not None, guest.window_end is None or uptime() < guest.window_end)
         verdict = guards.judge(asked, guest.policy, self._table.settings.aliases) if is_guests else Verdict()
         if guard := verdict.refused_by:
             self.refused[guard] += 1
@@ -97,6 +101,7 @@ def _describe(request: web.BaseRequest, has_valid_token: bool, is_booting: bool)
         token=headers.get(TOKEN_HEADER, ""),
         has_valid_token=has_valid_token,
         is_booting=is_booting,
+        hops=_HOPS.get(headers.get(proxy.DESTINATION_HEADER, ""), 0),
     )
 
 

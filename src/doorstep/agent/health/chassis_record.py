@@ -41,9 +41,12 @@ class ChassisRecord:
     def write(self, database: Database, record: str, alive: bool | None, stopping: bool, switch: Switch) -> None:
         """Keep the host's record current, and have Neutron list the agent as `alive`, unless that is None."""
         rows, bridge = database.rows, switch.integration_bridge
-        if not (database.connected and rows["Chassis_Private"] and rows["SB_Global"]):
+        own = [
+            each for each in rows["Chassis_Private"].items() if each[1]["name"] == switch.external_ids.get("system-id")
+        ]
+        if not (database.connected and own and rows["SB_Global"]):
             return
-        [(key, chassis), *_], [root, *_] = rows["Chassis_Private"].items(), rows["SB_Global"].values()
+        [(key, chassis)], [root, *_] = own, rows["SB_Global"].values()
         present, nb_cfg = chassis["external_ids"], str(root["nb_cfg"])
         wanted: dict[str, str | None] = {HOST_KEY: record, ANSWER_KEY: STOPPED if stopping else nb_cfg}
         if alive is not None:

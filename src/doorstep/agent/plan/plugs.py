@@ -18,7 +18,7 @@ from doorstep.common.model.switch import Switch
 
 def plugs_of(ports: Iterable[PortPlan], switch: Switch) -> dict[str, str]:
     """Return the plugs that these ports are served through, by interface."""
-    names = {name for each in ports for name in (each.port.interface, each.port.tap)}
+    names = {name for each in ports for name in (each.port.interface, each.port.nic and each.port.nic.tap)}
     return {name: each.plug for name, each in switch.interfaces.items() if name in names}
 
 

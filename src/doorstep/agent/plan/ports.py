@@ -14,7 +14,7 @@ from doorstep.agent.plan.flows.indirect import indirect_flows
 from doorstep.agent.plan.flows.syntax import Flow
 from doorstep.agent.plan.nics import Claim, Nic, claim_of, plan_nics
 from doorstep.agent.plan.slots import Slot, SlotPool, owners_of
-from doorstep.agent.snapshot import Port, Skipped, Snapshot, TrunkParent
+from doorstep.agent.snapshot import Port, Skipped, Snapshot, TrunkParent, vm_key
 from doorstep.common.config.settings import Settings
 from doorstep.common.contracts.devices import GATEWAY_PORT, Attachment, BridgePort
 from doorstep.common.contracts.guards import PortPolicy
@@ -22,6 +22,7 @@ from doorstep.common.contracts.table import GuestEntry, TrunksDocument
 from doorstep.common.model.addresses import USUAL_MTU, slot_prefix
 from doorstep.common.model.cache import PortCache
 from doorstep.common.model.switch import Switch
+from doorstep.common.model.vm_policy import Layers
 
 _UNVOUCHED = "it has no interface on this host, and the Southbound database that vouches for it is away"
 
@@ -59,6 +60,8 @@ class _Needs(Struct, frozen=True):
     vm: str | None
     claim: Claim
     as_parent: TrunkParent | None
+    # The port has the policy and the boot window of this VM.
+    guarded_as: str
 
 
 def plan_ports(
@@ -84,6 +87,7 @@ def plan_ports(
 
     ofport = {name: each.ofport for name, each in switch.own_interfaces.items() if each.is_open}.get
     host, boots = policies.host_policy(settings, snapshot.remembered.token_secret), snapshot.remembered.boots
+    layers = policies.layers_by_vm([each.nic for each in snapshot.ports.values()])
     plans, nics = {}, plan_nics([each.claim for each in needs])
     for each in needs:
         port_id, numbers = each.port.port_id, tuple(map(pool.assigned.get, each.owners.values()))
@@ -92,9 +96,9 @@ def plan_ports(
             skipped[port_id] = each.port.skipped("no slot is free for one of its addresses")
         else:
             ofports = ofport(each.attachment.outer), ofport(each.attachment.inner), ofport(GATEWAY_PORT)
-            has_trunks, booted_at = each.vm in trunks, boots.get(each.port.parent_port_id or port_id)
+            guards = host, layers.get(each.guarded_as, ()), boots.get(each.guarded_as)
             plans[port_id] = cache.get(
-                port_id, _plan_port, each, nics[port_id], numbers, ofports, has_trunks, secrets, host, booted_at
+                port_id, _plan_port, each, nics[port_id], numbers, ofports, each.vm in trunks, secrets, guards
             )
     return PlannedPorts(plans, skipped, pool, trunks)
 
@@ -123,7 +127,8 @@ def _identity_giver(parent: Port | Skipped | None) -> Port | TrunkParent | None:
 def _needs(port: Port, holder: str, integration_bridge: str) -> _Needs:
     port = shares.with_share(port, holder)
     attachment = wiring.attachment_for(port.ingress, integration_bridge)
-    return _Needs(port, owners_of(port), attachment, entries.vm_of(port), claim_of(port), port.as_parent)
+    guarded_as = vm_key(port.project_id, port.instance_id)
+    return _Needs(port, owners_of(port), attachment, entries.vm_of(port), claim_of(port), port.as_parent, guarded_as)
 
 
 def _plan_port(
@@ -133,8 +138,7 @@ def _plan_port(
     ofports: tuple[int | None, ...],
     has_trunks: bool,
     secrets: tuple[str, ...],
-    host: policies.HostPolicy,
-    booted_at: int | None,
+    guards: tuple[policies.HostPolicy, tuple[Layers, ...], int | None],
 ) -> PortPlan:
     port, (outer, inner, gateway) = needs.port, ofports
     wanted = zip(needs.owners.items(), numbers, strict=True)
@@ -150,7 +154,7 @@ def _plan_port(
         if isinstance(port.ingress, BridgePort):
             steered = steering.port_steering(port, port.ingress, slots, outer)
     mtu = port.mtu or USUAL_MTU
-    policy = policies.port_policy(port, host, booted_at)
+    host, policy = guards[0], policies.port_policy(port, *guards)
     entry = entries.guest_entry(port, slots, secrets, policy, policies.token_keys(port, host.token_secrets))
     route = entries.route_of(entry, has_trunks, host.audit)
     return PortPlan(

@@ -1,17 +1,20 @@
-"""Decide when each VM's boot window opened. No I/O.
+"""Decide when each VM booted, by the host's uptime. No I/O.
 
-A rebuild or a hard reboot plugs all of a VM's interfaces anew, and the switch then has new rows for them. A NIC that
-comes while another is plugged shares that one's window, and a port that comes by live migration gets none.
+The start of a VM's QEMU process says it best. Where there is none, a VM has booted when all its interfaces are new.
+A NIC that comes while another is plugged shares that one's time, and a VM that was already running keeps its own.
 """
 
 from collections.abc import Iterable, Mapping
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
-from doorstep.agent.snapshot import Port
+from doorstep.agent.snapshot import VmNic
 from doorstep.common.contracts import records
+from doorstep.common.contracts.guards import LONG_AGO
 from doorstep.common.model.switch import Interface, Switch
+from doorstep.hypervisor.qemu import Process
 
 
 class Boot(Struct, frozen=True, array_like=True):
@@ -19,8 +22,11 @@ class Boot(Struct, frozen=True, array_like=True):
     interface: str
     row: str
     vm: str
-    # This is a Unix time, or 0 for a VM that was already running when it came.
     at: int
+    # The interface's device had this index, or 0 if that is unknown. Nova keeps the row through a rescue.
+    index: int = 0
+    # If the VM turns out to have been resumed or migrated, it booted at this time.
+    earlier: int = LONG_AGO
 
 
 class _Record(Struct, frozen=True):
@@ -44,36 +50,50 @@ def read_boot(record: str | None, host_boot: str) -> tuple[str, Boot] | None:
     return (found.port, found.boot) if found.host_boot == host_boot else None
 
 
-def new_boots(known: Mapping[str, Boot], ports: Iterable[Port], switch: Switch, now: int) -> dict[str, Boot]:
-    """Return a record for each of these ports whose plug is not known yet, by port ID."""
-    new = [port for port in ports if port.tap and not port.parent_port_id and not _is_known(port, known)]
+def after_plugs(known: Mapping[str, Boot], nics: Iterable[VmNic], switch: Switch, now: int) -> dict[str, Boot]:
+    """Return the records by port ID, with one for each of these NICs whose plug was not known."""
+    boots, new = {}, []
+    for nic in nics:
+        last = known.get(nic.port_id)
+        if not (tap := switch.interfaces.get(nic.tap or "")):
+            continue
+        if not (last and last.vm == nic.vm and _is_same_plug(last, tap)):
+            new.append((nic, tap, last.at if last and last.vm == nic.vm else LONG_AGO))
+        elif tap.index != last.index and tap.index:
+            boots[nic.port_id] = replace(last, index=tap.index)
     if not new:
-        return {}
-    vms = set(map(_vm_of, new))
-    siblings = [each for each in known.values() if each.vm in vms]
-    opened = {each.vm: each.at for each in siblings if (found := _interface_of(each, switch)) and found.is_open}
-    opened = dict.fromkeys(vms, now) | {_vm_of(port): 0 for port in new if port.arriving} | opened
-    return {port.port_id: _boot(port, opened[_vm_of(port)]) for port in new}
+        return {**known, **boots}
+    # A record lasts as long as its interface, whatever becomes of the port meanwhile.
+    kept = {key: each for key, each in known.items() if _is_same_plug(each, switch.interfaces.get(each.interface))}
+    running = {each.vm: each.at for each in kept.values() if switch.interfaces[each.interface].is_open}
+    arriving = {nic.vm: earlier for nic, _, earlier in new if nic.arriving}
+    for nic, tap, earlier in new:
+        at = running.get(nic.vm, arriving.get(nic.vm, now))
+        boots[nic.port_id] = Boot(tap.name, f"{tap.uuid:x}", nic.vm, at, tap.index, running.get(nic.vm, earlier))
+    return kept | boots
 
 
-def still_plugged(known: Mapping[str, Boot], switch: Switch) -> dict[str, Boot]:
-    """A record lasts as long as its interface, so a port that is skipped for a while gets no new window."""
-    return {port_id: each for port_id, each in known.items() if _interface_of(each, switch)}
+def corrected(boot: Boot, process: Process | None, carried: int | None) -> Boot:
+    """`carried` is when the VM booted on the host that it is coming from."""
+    if carried is not None and carried > boot.earlier:
+        boot = replace(boot, at=max(boot.at, carried), earlier=carried)
+    if process:
+        at = boot.earlier if process.is_restored else process.started_at
+        boot = replace(boot, at=at, earlier=at)
+    return boot
 
 
-def _interface_of(boot: Boot, switch: Switch) -> Interface | None:
-    found = switch.interfaces.get(boot.interface)
-    return found if found and f"{found.uuid:x}" == boot.row else None
+def by_vm(boots: Iterable[Boot], switch: Switch) -> dict[str, int]:
+    """A VM's window opened with the first of its NICs. One whose device has gone counts only if all have."""
+    found: dict[str, tuple[bool, int]] = {}
+    for boot in boots:
+        tap = switch.interfaces.get(boot.interface)
+        rank = not (tap and tap.is_open and _is_same_plug(boot, tap)), boot.at
+        found[boot.vm] = min(found.get(boot.vm, rank), rank)
+    return {vm: at for vm, (_, at) in found.items()}
 
 
-def _vm_of(port: Port) -> str:
-    """A tenant can name any instance on a port, but not in another's project."""
-    return f"{port.project_id} {port.instance_id}"
-
-
-def _boot(port: Port, at: int) -> Boot:
-    return Boot(port.tap or "", f"{port.tap_row:x}", _vm_of(port), at)
-
-
-def _is_known(port: Port, known: Mapping[str, Boot]) -> bool:
-    return (last := known.get(port.port_id)) is not None and last == _boot(port, last.at)
+def _is_same_plug(boot: Boot, tap: Interface | None) -> bool:
+    if tap is None or f"{tap.uuid:x}" != boot.row:
+        return False
+    return not (tap.index and boot.index) or tap.index == boot.index

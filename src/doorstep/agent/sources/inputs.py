@@ -12,11 +12,12 @@ from doorstep.agent.snapshot import Listener, Pin, Servers, Services
 from doorstep.agent.sources.channels_file import ChannelsFile
 from doorstep.agent.sources.names import Addresses, Names
 from doorstep.agent.sources.nova_certificates import Failing, NovaCertificates
-from doorstep.common.config import credentials
+from doorstep.common.config import certificates, credentials
 from doorstep.common.config.files import FileWatch
 from doorstep.common.config.loader import ConfigSource
 from doorstep.common.config.settings import Settings
 from doorstep.common.contracts import records
+from doorstep.common.contracts.certificates import Certificate
 from doorstep.common.contracts.troubles import Code, Trouble
 from doorstep.common.errors import InputError
 from doorstep.common.model.channels import Channel, Credentials, Endpoint
@@ -64,6 +65,7 @@ class Inputs:
         self._verdicts: Mapping[str, Pin | str] = {}
         self._services: Services | None = None
         self.troubles: list[Trouble] = []
+        self.certificates: tuple[Certificate, ...] = ()
 
     def read_again(self) -> None:
         """Take the files as they are, even if one has gone."""
@@ -89,6 +91,8 @@ class Inputs:
             self._chosen_from = chosen_from
             self._choose_channels()
         changed |= self._secrets_watch.has_changed(self._secret_paths)
+        if changed:
+            self.certificates = certificates.of_host(self.settings, [channel for channel, _ in self._channels])
         addresses = self.names.resolve([*self._own_names, *self.extra_names], self._channel_names)
         verdicts = (
             {} if self.settings.metadata_dir else self._certificates.follow(self.settings.nova, self._nova_credentials)
@@ -142,6 +146,7 @@ class Inputs:
             [each.host for each in channel.backends if each.is_name] for channel, _ in self._channels
         ]
         self._secret_paths = credentials.nova_paths(settings.nova) + credentials.issuer_paths(settings.issuer)
+        self._secret_paths += filter(None, (settings.southbound.certificate, settings.southbound.ca_file))
         for channel, _ in self._channels:
             self._secret_paths += credentials.channel_paths(channel, settings.secrets_dir)
 

@@ -10,6 +10,7 @@ from doorstep.agent.snapshot import (
     Snapshot,
     Trunk,
     TrunkParent,
+    VmNic,
     addresses_of,
     checked_instance,
     identities_of,
@@ -22,6 +23,7 @@ from doorstep.common.errors import InputError
 from doorstep.common.model import text
 from doorstep.common.model.cache import PortCache
 from doorstep.common.model.switch import Interface, Switch
+from doorstep.common.model.vm_policy import Layers
 
 # A large trunk could have the same fault thousands of times.
 _MOST_OMISSIONS = 8
@@ -60,15 +62,17 @@ def read_snapshot(switch: Switch, cache: PortCache) -> Snapshot:
     interfaces = switch.interfaces.values()
     # On a trunk, only the tap on the trunk's own bridge names the VM.
     taps = {each.iface_id: each for each in interfaces if each.iface_id and each.vm_id}
-    found = defaultdict(list)
+    found, carried = defaultdict(list), {}
     for interface in interfaces:
         if interface.facts is not None:
             tap = interface if interface.vm_id else taps.get(interface.iface_id or "", interface)
             port = cache.get(interface.name, _port, interface, tap)
             found[port.port_id].append(port)
+            if port.nic and port.nic.arriving and (made := records.decode_facts(interface.facts).created_at):
+                carried[port.port_id] = made
     cache.end_pass()
     ports = {port_id: each[0] if len(each) == 1 else _choose(each) for port_id, each in found.items()}
-    return Snapshot(ports, switch.external_ids.get(records.CHANNELS_KEY))
+    return Snapshot(ports, switch.external_ids.get(records.CHANNELS_KEY), carried=carried)
 
 
 def _choose(namesakes: list[Port | Skipped]) -> Port | Skipped:
@@ -78,13 +82,13 @@ def _choose(namesakes: list[Port | Skipped]) -> Port | Skipped:
     if len(usable) > 1:
         first, second = usable[:2]
         reason = f"its facts are on both {first.interface} and {second.interface}"
-        return Skipped(first.port_id, reason, first.instance_id)
+        return Skipped(first.port_id, reason, first.instance_id, nic=first.nic)
     return (usable or namesakes)[0]
 
 
 def _port(interface: Interface, tap: Interface) -> Port | Skipped:
     ingress = BridgePort(interface.bridge, interface.ofport) if interface.is_open and interface.ofport else None
-    port_id, device_id, parent = interface.iface_id or interface.name, None, None
+    port_id, device_id, parent, nic = interface.iface_id or interface.name, None, None, None
     omissions: list[str] = []
     try:
         facts = records.decode_facts(interface.facts or "", omissions)
@@ -92,18 +96,20 @@ def _port(interface: Interface, tap: Interface) -> Port | Skipped:
             raise InputError(f"its interface still carries the facts of port {facts.port_id}")
         port_id, device_id = facts.port_id, facts.device_id or None
         instance_id, vouched = _instance(facts, tap.vm_id)
+        layers = Layers(port_id, facts.network_policy, facts.policy, facts.network_is_foreign)
+        nic = VmNic(facts.project_id, instance_id, layers, tap.name, facts.arriving) if instance_id else None
         trunk = Trunk(facts.trunk_id, facts.subports) if facts.trunk_id or facts.subports else None
         if trunk and instance_id and vouched:
             parent = TrunkParent(port_id, instance_id, facts.project_id, vouched, facts.mac, trunk)
         if not facts.admin_state_up:
             raise InputError("the port is administratively down")
     except InputError as error:
-        return Skipped(port_id, str(error), device_id, interface.name, ingress, as_parent=parent)
+        return Skipped(port_id, str(error), device_id, interface.name, ingress, as_parent=parent, nic=nic)
     if ingress is None:
         reason = f"Open vSwitch has not opened interface {interface.name}"
-        return Skipped(port_id, reason, instance_id, interface.name, waiting=True, as_parent=parent)
+        return Skipped(port_id, reason, instance_id, interface.name, waiting=True, as_parent=parent, nic=nic)
     if facts.awaits_policy:
-        return Skipped(port_id, _NO_POLICY, instance_id, interface.name, ingress, True, parent, Code.FACTS_MISSING)
+        return Skipped(port_id, _NO_POLICY, instance_id, interface.name, ingress, True, parent, Code.FACTS_MISSING, nic)
     return Port(
         port_id=facts.port_id,
         project_id=facts.project_id,
@@ -120,11 +126,8 @@ def _port(interface: Interface, tap: Interface) -> Port | Skipped:
         trunk=trunk,
         parent_port_id=facts.parent_port_id,
         omissions=tuple(omissions[:_MOST_OMISSIONS]),
-        network_policy=facts.network_policy,
-        policy=facts.policy,
-        tap=tap.name,
-        tap_row=tap.uuid,
-        arriving=facts.arriving,
+        layers=layers,
+        nic=nic,
     )
 
 

@@ -141,7 +141,7 @@ def _restore_liveness(
     if saved is None and not (directory.path.is_dir() and (settings.driver or switch.default_driver) == "ovn"):
         return
     earlier = _earlier_liveness(saved) if saved is not None else {}
-    changes = {**earlier, **dict.fromkeys((host_record.HOST_KEY, host_record.ANSWER_KEY))}
+    changes = {**earlier, **dict.fromkeys((host_record.HOST_KEY, host_record.ANSWER_KEY, records.LEAVING_KEY))}
     try:
         with southbound.visit(settings.southbound, switch, _SWITCH_SECONDS) as (chassis_name, connection):
             connection.transact([edit_map("Chassis_Private", [["name", "==", chassis_name]], "external_ids", changes)])

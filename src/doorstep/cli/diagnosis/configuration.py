@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from doorstep.cli.diagnosis.versions import is_hypervisor
-from doorstep.common.config import channels_file, credentials
+from doorstep.common.config import certificates, channels_file, credentials
 from doorstep.common.config.options import OPTIONS
 from doorstep.common.config.reader import Mention, variable_of
 from doorstep.common.config.settings import Settings
@@ -50,7 +50,7 @@ NO_EFFECT = {
 _HOMES = {option.name: section for section, options in OPTIONS.items() for option in options}
 _ALSO_READ = {(old.group, old.name) for each in OPTIONS["DEFAULT"] for old in each.deprecated_opts}
 # Neutron's files use these names in other sections, for other things.
-_COMMON_WORDS = ("driver", "user", "debug", "max_connections", "enabled", "aliases", "tokens", "user_data")
+_COMMON_WORDS = ("driver", "user", "debug", "max_connections", "enabled", "aliases", "tokens", "user_data", "identity")
 _TYPO_LIKENESS = 0.88
 
 
@@ -78,6 +78,7 @@ def examine(settings: Settings, mentions: Sequence[Mention]) -> Findings:
     if any(remote.startswith("ssl:") for remote in _southbound_remotes(settings)):
         findings.attempt(southbound.tls_files, settings.southbound)
     findings.attempt(_check_channels, settings, findings)
+    findings.errors += certificates.faults(certificates.of_host(settings, findings.channels))
     if settings.metadata_dir:
         findings.errors += instances.check(settings.metadata_dir)
     elif not settings.nova.secret:

@@ -3,11 +3,13 @@
 import contextlib
 import ipaddress
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
 from doorstep.cli.diagnosis import frames, policy
 from doorstep.cli.diagnosis.datapath import Datapath
 from doorstep.cli.diagnosis.steps import SEE_AGENT, BrokenError, Step
+from doorstep.common.config import certificates, credentials
 from doorstep.common.config.settings import Settings
 from doorstep.common.contracts import paths
 from doorstep.common.contracts.devices import GATEWAY_PORT
@@ -18,7 +20,7 @@ from doorstep.common.contracts.report import ChannelReport, PlannedPort, Report,
 from doorstep.common.errors import HostError, InputError
 from doorstep.common.model import text
 from doorstep.common.model.switch import Interface, Switch
-from doorstep.health import backends, nova, probe
+from doorstep.health import backends, issuer, nova, probe
 from doorstep.health.nova_client import NovaClient
 from doorstep.hypervisor import commands, netns, responder_control
 from doorstep.hypervisor.haproxy_master import Master
@@ -152,6 +154,21 @@ class _Trace:
             yield "nova", self._nova
         yield "lease", self._lease
         yield "frames", lambda: frames.check(self._settings.ovs_rundir, port)
+        if not self._channel:
+            yield "identity", self._identity
+
+    def _identity(self) -> str | None:
+        settings, port = self._settings.issuer, self._port
+        if not (settings and port.is_own_nic) or port.metadata_policy.policy.identity == "off":
+            return None
+        self._check_certificates(credentials.issuer_paths(settings))
+        if found := issuer.objection(settings, port):
+            raise BrokenError(found.reason, "see the issuer's log, and run `doorstep issuer --check` there")
+        return "the issuer would sign a token for this port"
+
+    def _check_certificates(self, files: Sequence[Path]) -> None:
+        if faults := certificates.faults(each for each in self._report.certificates if Path(each.file) in files):
+            raise BrokenError(faults[0], "replace that file")
 
     def _attachment(self) -> str:
         attachment = self._port.attachment
@@ -250,6 +267,7 @@ class _Trace:
         if status == 403 and (second := self._settings.nova.second_secret):
             status = client.ask(instance_id, project_id, signature(second, instance_id))
         if status is None:
+            self._check_certificates(credentials.nova_paths(self._settings.nova))
             remedy = "check Nova's metadata API, and nova_metadata_host, nova_metadata_port and the TLS options"
             raise BrokenError(f"Nova does not answer: {backends.describe(servers) or 'it has no address'}", remedy)
         if status == 403:

@@ -175,6 +175,7 @@ def _settings(read: Reader) -> Settings:
         access_log=read.optional("doorstep", "access_log", as_path),
         issuer=_issuer(read),
         policy=_policy(read),
+        enforced=read.optional("metadata_policy", "enforced", policy.parse_keys) or (),
         aliases=read.optional("metadata_policy", "aliases", policy.parse_aliases) or (),
         audit=read.raw("metadata_policy", "audit"),
     )

@@ -132,7 +132,9 @@ OPTIONS: dict[str, list[Any]] = {
         _policy("hop_limit", "The IP hop limit of replies that carry a secret, up to 64. 0 sets none."),
         _policy("tokens", "Session tokens are `optional`, `required`, or required `after_boot`."),
         _policy("user_data", "User data is served `always`, or only during `boot`."),
-        _policy("boot_seconds", "Seconds that a boot lasts, from the plug of the VM's interface."),
+        _policy("boot_seconds", "Seconds that a boot lasts."),
+        _policy("identity", "Who gets an identity token: `off`, the `vm` itself, or its `containers` too."),
+        cfg.ListOpt("enforced", default=[], help="Keys whose value here a network or a port may only tighten."),
         cfg.ListOpt("aliases", default=[], help="Host names that `refuse_proxied` accepts beside the two addresses."),
         cfg.BoolOpt(
             "audit",

@@ -104,5 +104,6 @@ class Settings:
     issuer: Issuer | None
     # These keys of [metadata_policy] differ from the defaults.
     policy: Overrides
+    enforced: tuple[str, ...]
     aliases: tuple[str, ...]
     audit: bool

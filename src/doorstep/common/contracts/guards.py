@@ -2,9 +2,13 @@
 
 from enum import StrEnum
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from doorstep.common.model.policy import KEYS, Overrides, Policy, Value, combined
+from doorstep.common.model.policy import Policy
+from doorstep.common.model.vm_policy import Choice, policy_of
+
+# A VM that was already running when it came, and of whose boot nothing is known, booted at this uptime.
+LONG_AGO = -(10**9)
 
 TOKEN_HEADER = "X-aws-ec2-metadata-token"
 TTL_HEADER = f"{TOKEN_HEADER}-ttl-seconds"
@@ -20,6 +24,8 @@ class Guard(StrEnum):
     REFUSE_PROXIED = "refuse_proxied"
     TOKENS = "tokens"
     USER_DATA = "user_data"
+    IDENTITY = "identity"
+    HOP_LIMIT = "hop_limit"
 
 
 class Setting(StrEnum):
@@ -54,24 +60,16 @@ def settings_of(policy: Policy) -> list[Setting]:
 
 
 class PortPolicy(Struct, frozen=True, omit_defaults=True):
-    """A port's policy is made of these layers."""
+    """This is in force for a port. A key that nobody has asked to change is left out."""
 
-    host: Overrides = ()
-    network: Overrides = ()
-    port: Overrides = ()
-    # The boot window opened at this Unix time. It is 0 after a live migration, and None if the host sees no plug.
+    choices: dict[str, Choice] = field(default_factory=dict)
+    # The boot window opened at this uptime of the host. It is None if the host sees no plug.
     booted_at: int | None = None
 
     @property
     def policy(self) -> Policy:
-        return combined(self.host, self.network, self.port)
+        return policy_of(self.choices)
 
     @property
     def window_end(self) -> int | None:
-        return self.booted_at and self.booted_at + self.policy.boot_seconds
-
-    def origins(self) -> dict[str, tuple[Value, str]]:
-        """Return each key's value, and who set it."""
-        layers = ("host", self.host), ("network", self.network), ("port", self.port)
-        setters, policy = {key: name for name, layer in layers for key, _ in layer}, self.policy
-        return {key: (getattr(policy, key), setters.get(key, "default")) for key in KEYS}
+        return None if self.booted_at is None else self.booted_at + self.policy.boot_seconds

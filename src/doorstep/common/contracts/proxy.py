@@ -9,6 +9,8 @@ METADATA_TABLE, CHANNELS_TABLE = "rate0", "channel_connections"
 
 # HAProxy tells the responder the guest's key and its own address. A question from one of the commands has no address.
 GUEST_HEADER, SOURCE_HEADER = "X-Doorstep-Guest", "X-Doorstep-Source"
+# This is the address that the connection came to, which shows whether the guest forwarded it.
+DESTINATION_HEADER = "X-Doorstep-Destination"
 # Where Nova has several addresses, this has UP:REQUESTS for each, as in "1:3,0:0".
 LOAD_HEADER = "X-Doorstep-Load"
 # A request that falls to `hold` has this Host unless Nova has failed it.

@@ -14,6 +14,7 @@ new key needs no new version.
 | READY_KEY      |                                           | Port.external_ids          |
 | BOOT_KEY       | Port.external_ids                         | Port.external_ids          |
 | SLOTS_KEY      | Port.external_ids                         |                            |
+| LEAVING_KEY    | Chassis_Private.external_ids              |                            |
 """
 
 import contextlib
@@ -39,6 +40,8 @@ READY_KEY = "doorstep:ready"
 # The agent leaves these for its own next start: when the port's VM booted, and which slots the port has.
 BOOT_KEY, SLOTS_KEY = "doorstep:boot", "doorstep:slots"
 
+# A host tells the next one in this when the VMs that are migrating there booted.
+LEAVING_KEY = "doorstep:leaving"
 # This is the cookie of the steering flows on Neutron's bridge. The L2 extension reserves it.
 STEERING_COOKIE = 0x0D00_257E_9A9F_EA9F
 
@@ -86,10 +89,14 @@ class PortFacts:
     # The owners of the network and of the port have set these keys of the metadata policy.
     network_policy: Overrides = ()
     policy: Overrides = ()
+    # The network belongs to another project than the port.
+    network_is_foreign: bool = False
     # Neutron has yet to say what those are, so the port must not be served.
     awaits_policy: bool = False
     # The port is coming by live migration.
     arriving: bool = False
+    # Such a port was made at this Unix time, so its VM booted no earlier.
+    created_at: int | None = None
 
 
 def encode(record: Mapping[str, object]) -> str:
@@ -142,7 +149,9 @@ def decode_facts(encoded: str, omissions: list[str] | None = None) -> PortFacts:
             network_policy=usable_overrides(record.get("network_policy") or {}, said),
             policy=usable_overrides(record.get("policy") or {}, said),
             awaits_policy=bool(record.get("awaits_policy")),
+            network_is_foreign=bool(record.get("network_is_foreign")),
             arriving=bool(record.get("arriving")),
+            created_at=made if isinstance(made := record.get("created_at"), int) and 0 < made < 2**40 else None,
         )
     except KeyError as error:
         raise InputError(f"{FACTS_KEY} lacks {error}") from None

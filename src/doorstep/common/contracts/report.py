@@ -6,6 +6,7 @@ from typing import Any, Self
 import msgspec
 from msgspec import Struct, field
 
+from doorstep.common.contracts.certificates import Certificate
 from doorstep.common.contracts.devices import Attachment, BridgePort, MetadataPort
 from doorstep.common.contracts.grants import grant_to, is_granted
 from doorstep.common.contracts.guards import PortPolicy
@@ -42,6 +43,10 @@ class PlannedPort(Identity, frozen=True, kw_only=True, omit_defaults=True, tag_f
     # On OVN, ovn-controller must take packets from these ports of the integration bridge.
     ovn_ofports: tuple[int, ...] = ()
     metadata_policy: PortPolicy = field(default_factory=PortPolicy)
+
+    @property
+    def is_own_nic(self) -> bool:
+        return bool(self.confirmed_instance_id and self.interface and not self.parent_port_id)
 
     @property
     def held_by(self) -> str | None:
@@ -93,6 +98,7 @@ class Report(Struct, frozen=True, kw_only=True):
     ports: tuple[PlannedPort | SkippedPort, ...] = ()
     channels: tuple[ChannelReport, ...] = ()
     channels_file_sha256: str | None = None
+    certificates: tuple[Certificate, ...] = ()
 
     @property
     def planned(self) -> list[PlannedPort]:

@@ -48,7 +48,7 @@ class GuestEntry(Identity, frozen=True, kw_only=True):
     signatures: tuple[str, ...] = ()
     token_keys: tuple[str, ...] = ()
     policy: Policy = Policy()
-    # The boot window closes at this Unix time, or never.
+    # The boot window closes at this uptime of the host, or never.
     window_end: int | None = None
     # The hypervisor vouches for the port, and it is no subport.
     is_own_nic: bool = False

@@ -18,6 +18,7 @@ class Code(StrEnum):
     NOVA_DOWN = auto()
     NOVA_FAILING = auto()
     NOVA_REFUSING = auto()
+    ISSUER_REFUSING = auto()
     FACTS_MISSING = auto()
     BINDING_MISSING = auto()
     METADATA_PORT_MISSING = auto()
@@ -46,7 +47,7 @@ class Code(StrEnum):
 # These come from outside the host, so restarting something on it does not help.
 REMOTE = frozenset(
     (
-        *(Code.NOVA_DOWN, Code.NOVA_FAILING, Code.NOVA_REFUSING, Code.WRONG_SECRET),
+        *(Code.NOVA_DOWN, Code.NOVA_FAILING, Code.NOVA_REFUSING, Code.WRONG_SECRET, Code.ISSUER_REFUSING),
         *(Code.SOUTHBOUND_AWAY, Code.BINDING_MISSING, Code.METADATA_PORT_MISSING),
         *(Code.NAME_UNRESOLVED, Code.CHANNEL_DOWN, Code.CHANNEL_CLASH, Code.API_CHANNEL_REFUSED),
     )

@@ -19,6 +19,8 @@ ALIASES_V4 = "241.0.0.0/8"
 ALIASES_V6 = "fe80:1:2::/48"
 NEXT_HOP_V4 = "240.0.255.254"
 NEXT_HOP_V6 = "fe80::1"
+# A request for metadata that a guest has forwarded once, twice or three times reaches the gateway at these addresses.
+FORWARDED_V4 = ("240.0.255.1", "240.0.255.2", "240.0.255.3")
 SLOT_COUNT = 65000
 # The MTU of the pool's route. A guest with another gets routes of its own.
 USUAL_MTU = 1500

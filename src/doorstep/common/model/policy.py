@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
-from typing import Any
 
 from doorstep.common.errors import InputError
 from doorstep.common.model import text
@@ -13,6 +12,7 @@ USUAL_HOP_LIMIT = 64
 MAX_BOOT_SECONDS = 7 * 86400
 TOKENS = ("optional", "required", "after_boot")
 USER_DATA = ("always", "boot")
+IDENTITY = ("off", "vm", "containers")
 
 Value = bool | int | str
 # A host, a network or a port sets these keys. They are sorted, so that equal settings compare equal.
@@ -21,7 +21,7 @@ Overrides = tuple[tuple[str, Value], ...]
 
 @dataclass(frozen=True, slots=True)
 class Policy:
-    """With these defaults, no guard refuses anything."""
+    """With these defaults, a guest gets all that a stock agent would give it."""
 
     enabled: bool = True
     refuse_proxied: bool = False
@@ -29,15 +29,33 @@ class Policy:
     tokens: str = "optional"
     user_data: str = "always"
     boot_seconds: int = 900
+    identity: str = "vm"
 
 
 KEYS = tuple(each.name for each in fields(Policy))
 
 
-def combined(*layers: Overrides) -> Policy:
-    """A later layer wins, key by key."""
-    values: dict[str, Any] = {key: value for layer in layers for key, value in layer}
-    return Policy(**values)
+_STRICTEST_FIRST: dict[str, tuple[Value, ...]] = {
+    "enabled": (False, True),
+    "refuse_proxied": (True, False),
+    "hop_limit": (*range(1, USUAL_HOP_LIMIT + 1), 0),
+    "tokens": ("required", "after_boot", "optional"),
+    "user_data": ("boot", "always"),
+    "identity": IDENTITY,
+}
+
+
+def looseness(key: str, value: Value) -> int:
+    """Of two values of a key, the stricter has the lower number."""
+    return int(value) if key == "boot_seconds" else _STRICTEST_FIRST[key].index(value)
+
+
+def uses_boot_window(overrides: Overrides) -> bool:
+    return ("user_data", "boot") in overrides or ("tokens", "after_boot") in overrides
+
+
+def parse_keys(names: Iterable[str]) -> tuple[str, ...]:
+    return tuple(sorted({parse_key(each) for each in names if each.strip()}))
 
 
 def written(value: Value) -> str:
@@ -133,4 +151,5 @@ _READERS: dict[str, _Reader] = {
     "tokens": _choice(TOKENS),
     "user_data": _choice(USER_DATA),
     "boot_seconds": _number(1, MAX_BOOT_SECONDS),
+    "identity": _choice(IDENTITY),
 }

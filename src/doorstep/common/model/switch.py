@@ -35,6 +35,8 @@ class Interface(Struct, frozen=True):
     link_down: bool = False
     # The acknowledgement is for these very facts.
     is_acknowledged: bool = False
+    # This is the kernel's index of the device, or 0.
+    index: int = 0
 
     @property
     def is_open(self) -> bool:
@@ -42,7 +44,7 @@ class Interface(Struct, frozen=True):
 
     @property
     def plug(self) -> str:
-        return plug(self.uuid, self.ofport, self.iface_id, self.vm_id)
+        return plug(self.uuid, self.ofport if self.is_open else None, self.iface_id, self.vm_id)
 
 
 class Bridge(Struct, frozen=True):

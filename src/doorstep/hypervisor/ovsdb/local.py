@@ -11,7 +11,7 @@ _COLUMNS = {
     "Open_vSwitch": ["external_ids", "other_config"],
     "Bridge": ["name", "ports", "datapath_type", "fail_mode"],
     "Port": ["interfaces", "external_ids"],
-    "Interface": ["name", "ofport", "external_ids", "mtu", "link_state"],
+    "Interface": ["name", "ofport", "external_ids", "mtu", "link_state", "ifindex"],
 }
 
 
@@ -71,4 +71,5 @@ def _interface(bridge: str, port_key: int, port_ids: Mapping[str, str], key: int
         is_acknowledged=facts is not None and acknowledged == acknowledgement(facts),
         mtu=row["mtu"] if 68 <= (row["mtu"] or 0) <= 65535 else None,
         link_down=row["link_state"] == "down",
+        index=row["ifindex"] or 0,
     )

@@ -16,7 +16,7 @@ class PlugWatch:
         self._database = Database("Open_vSwitch", [remote], {"Interface": ["ofport", "external_ids"]})
         # A server that is not reached by its usual remote may well be taking plugs on its own socket.
         self._remotes = {remote, f"unix:{rundir / 'db.sock'}"}
-        self._plugs: dict[int, str] = {}
+        self._plugs: dict[int, list[str]] = {}
         self._plugged: Set[str] = frozenset()
         self._may_lag = True
 
@@ -43,11 +43,14 @@ class PlugWatch:
         for table, key in changes:
             if row := self._database.rows[table].get(key):
                 ids = row["external_ids"]
-                self._plugs[key] = plug(key, row["ofport"], ids.get("iface-id"), vm_id_in(ids))
+                # A guest that was planned before the switch had numbered its interface is still the same guest.
+                self._plugs[key] = [
+                    plug(key, each, ids.get("iface-id"), vm_id_in(ids)) for each in (row["ofport"], None)
+                ]
             else:
                 self._plugs.pop(key, None)
         if changes:
-            self._plugged = frozenset(self._plugs.values())
+            self._plugged = frozenset(each for forms in self._plugs.values() for each in forms)
         return bool(changes)
 
 

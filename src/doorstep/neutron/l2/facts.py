@@ -1,5 +1,6 @@
 """Work out a port's facts from the objects that Neutron pushes to the OVS agent's cache."""
 
+import calendar
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -59,6 +60,7 @@ class FactFinder:
         network = self._get(resources.NETWORK, port.network_id)
         trunk = self._trunk(port_id)
         subports = sorted(trunk.sub_ports, key=lambda subport: subport.segmentation_id) if trunk else []
+        arriving = not parent_id and not _is_active_here(port)
         return PortFacts(
             port_id=port_id,
             project_id=port.project_id,
@@ -71,7 +73,9 @@ class FactFinder:
             trunk_id=trunk.id if trunk else None,
             subports=tuple(self._subport(subport) for subport in subports),
             parent_port_id=parent_id,
-            arriving=not parent_id and not _is_active_here(port),
+            network_is_foreign=network is None or network.project_id != port.project_id,
+            arriving=arriving,
+            created_at=calendar.timegm(port.created_at.utctimetuple()) if arriving and port.created_at else None,
         )
 
     def _get(self, kind: str, resource_id: str) -> Any:

@@ -38,8 +38,8 @@
           {{ 'podman run --rm --pull=never --network=none --no-healthcheck --log-driver=none --security-opt=label=disable
           --volume=%s:/issuer.conf:ro --volume=/etc/doorstep:/etc/doorstep:ro '
           ~ doorstep_volumes | map('quote') | map('regex_replace', '^', '--volume=') | join(' ')
-          ~ ' localhost/doorstep:current doorstep issuer --check --config-file /issuer.conf'
-          if doorstep_in_containers else doorstep_command ~ ' issuer --check --config-file %s' }}
+          ~ ' localhost/doorstep:current doorstep issuer --check --offline --config-file /issuer.conf'
+          if doorstep_in_containers else doorstep_command ~ ' issuer --check --offline --config-file %s' }}
       diff: false
       register: doorstep_written
 

@@ -16,13 +16,14 @@ reply may safely go to the MAC that last used the address there.
 from collections.abc import Iterator, Sequence
 
 from doorstep.agent.plan.flows.direct import Link, translated
-from doorstep.agent.plan.flows.syntax import TO_METADATA, Flow, at, enter, leave_by, note, put, rewrite, to_gateway
+from doorstep.agent.plan.flows.syntax import AS_POOL, TO_METADATA, Flow, at, enter, leave_by, note, put, rewrite
 from doorstep.agent.plan.nics import Nic
 from doorstep.agent.plan.slots import Slot, sources_of
 from doorstep.agent.snapshot import Port
 from doorstep.common.contracts.devices import MetadataPort
 from doorstep.common.contracts.pipeline import DROP_COOKIE, Drop, Handshake, Priority, Rank, Register, Stage, Table
 from doorstep.common.model.addresses import alias_of, alias_prefix, is_ipv4
+from doorstep.common.model.policy import USUAL_HOP_LIMIT
 
 _MAC_IDLE_SECONDS = 65535
 # A ping passes, and so does an error about something that the gateway sent.
@@ -41,7 +42,7 @@ def stage_flows(gateway: int) -> tuple[Flow, ...]:
         _drop(at(Stage.PROTOCOL, Rank.OTHERWISE), Drop.FOREIGN_MAC),
         Flow(0, at(Stage.REPLY, Rank.OTHERWISE), "drop"),
     ]
-    onward = to_gateway(gateway)
+    onward = f"{AS_POOL},{leave_by(gateway)}"
     flows += [Flow(0, f"{at(Stage.PROTOCOL, Rank.FOUND)},{each}", onward) for each in _ICMP]
     for tcp in ("tcp", "tcp6"):
         flows += [
@@ -75,7 +76,8 @@ def indirect_flows(port: Port, slots: Sequence[Slot], nic: Nic, link: Link) -> t
         if is_ovn:
             ip = _family(address)
             match = f"{at(Stage.ADDRESS, Rank.BY_NETWORK)},in_port={link.attachment},{ip},{ip}_src={address}"
-            translation = rewrite(f"{ip}_src", translated(slot))
+            # A router of the network may have counted a hop, which the reply does not take.
+            translation = f"{rewrite(f'{ip}_src', translated(slot))},set_field:{USUAL_HOP_LIMIT}->nw_ttl"
             flows.append(Flow(slot.cookie, match, f"{blame},{translation},{enter(Stage.PROTOCOL)}"))
         if nic.number:
             flows += _alias_flows(slot, address, nic, link, is_ovn)

@@ -62,6 +62,8 @@ class Localport(Struct, frozen=True):
     addresses: tuple[bytes, ...]
     policy: Overrides = ()
     omissions: tuple[str, ...] = ()
+    # Neutron makes the port in the network's project.
+    project_id: str = ""
 
     def next_hops(self, cidrs: tuple[str, ...]) -> tuple[str, ...]:
         hops = []
@@ -154,5 +156,5 @@ def _localport(row: Row) -> Localport | None:
     mtu = records.parse_mtu(ids.get("neutron:mtu"))
     said: list[str] = []
     policy = records.decode_policy(ids.get(records.POLICY_KEY), said)
-    name, datapath = row["logical_port"], row["datapath"]
-    return Localport(name, datapath, device_id, mac, mtu, open_channels, addresses, policy, tuple(said))
+    name, datapath, project_id = row["logical_port"], row["datapath"], ids.get("neutron:project_id", "")
+    return Localport(name, datapath, device_id, mac, mtu, open_channels, addresses, policy, tuple(said), project_id)

@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from doorstep.agent.snapshot import Port, Skipped, Trunk, TrunkParent, addresses_of, checked_instance
+from doorstep.agent.snapshot import Port, Skipped, Trunk, TrunkParent, VmNic, addresses_of, checked_instance
 from doorstep.agent.sources.ovn.bindings import Binding, Localport
 from doorstep.common.contracts.devices import MetadataPort
 from doorstep.common.contracts.records import MAX_SUBPORTS, SubportFacts
@@ -15,6 +15,7 @@ from doorstep.common.errors import InputError
 from doorstep.common.model import text
 from doorstep.common.model.cache import PortCache
 from doorstep.common.model.switch import Interface
+from doorstep.common.model.vm_policy import Layers
 
 _WAITING = "waiting for the Southbound database"
 _UNKNOWN = Code.BINDING_MISSING
@@ -46,6 +47,9 @@ class Joined(Struct, frozen=True):
     # These ports are on this host or bound to it, and they or their subports are on these datapaths.
     names: frozenset[str]
     datapaths: frozenset[int]
+    # Live migrations are taking these ports away, and bringing others from these chassis.
+    leaving: frozenset[str]
+    sources: frozenset[int]
 
 
 def may_be_local(binding: Binding, chassis: int | None, interfaces: Container[str]) -> bool:
@@ -89,7 +93,11 @@ def join(known: Knowledge, cache: PortCache) -> Joined:
     awaited = [each for each in known.bindings if _is_awaited(known, each)]
     served = {each.datapath for each in everyone if isinstance(ports.get(each.name), Port)} if awaited else ()
     unattached = filter(None, (localports.get(each.datapath) for each in awaited if each.datapath not in served))
+    moving = [each for each in (*local, *awaited) if each.destinations]
+    coming = [each for each in moving if known.chassis in each.destinations]
     return Joined(
+        leaving=frozenset(each.name for each in moving if known.chassis not in each.destinations),
+        sources=frozenset(chassis for each in coming for chassis in each.other_chassis - each.destinations),
         ports=ports,
         awaited=frozenset(MetadataPort(each.name, each.mac) for each in unattached if not _holder(known, each)),
         names=frozenset([each.name for each in (*local, *awaited)]),
@@ -208,13 +216,15 @@ def _port(
     arriving: bool,
 ) -> Port | Skipped:
     trunk = Trunk(binding.trunk_id, subports) if subports or binding.trunk_id else None
-    parent = None
-    fault = None
+    parent, fault, nic = None, None, None
+    is_foreign = localport is not None and localport.project_id != binding.project_id
+    layers = Layers(binding.port_id, localport.policy if localport else (), binding.policy, is_foreign)
     try:
         if binding.problem:
             raise InputError(binding.problem)
         vm_id = interface.vm_id if interface else None
         instance_id, vouched = (None, False) if binding.parent else checked_instance(binding.device_id, vm_id)
+        nic = VmNic(binding.project_id, instance_id, layers, _name(interface), arriving) if instance_id else None
         if trunk and instance_id and vouched:
             mac = binding.mac or _attached_mac(interface)
             parent = TrunkParent(binding.port_id, instance_id, binding.project_id, vouched, mac, trunk)
@@ -231,7 +241,7 @@ def _port(
         network_id = text.token(_network_id(binding, localport), "network ID")
     except InputError as error:
         device_id = binding.device_id or None
-        return Skipped(binding.name, str(error), device_id, _name(interface), as_parent=parent, fault=fault)
+        return Skipped(binding.name, str(error), device_id, _name(interface), as_parent=parent, fault=fault, nic=nic)
     return Port(
         port_id=binding.port_id,
         project_id=binding.project_id,
@@ -248,9 +258,6 @@ def _port(
         trunk=trunk,
         parent_port_id=binding.parent,
         omissions=binding.omissions + localport.omissions,
-        network_policy=localport.policy,
-        policy=binding.policy,
-        tap=_name(interface),
-        tap_row=interface.uuid if interface else None,
-        arriving=arriving,
+        layers=layers,
+        nic=nic,
     )

@@ -11,6 +11,7 @@ from doorstep.agent.snapshot import Port, Snapshot, identities_of
 from doorstep.agent.sources.ovn.bindings import Binding, Localport, read_row
 from doorstep.agent.sources.ovn.condition import Condition
 from doorstep.agent.sources.ovn.localports import LocalportSearch
+from doorstep.agent.sources.ovn.migrations import Migrations
 from doorstep.agent.sources.ovn.ports import Knowledge, join, may_be_local
 from doorstep.common.config.settings import Southbound
 from doorstep.common.contracts import records
@@ -31,6 +32,8 @@ class OvnSource:
         self._settings, self.database = settings, southbound.connect(settings, remotes, chassis_name)
         self._condition = Condition(self.database)
         self._search = LocalportSearch(self.database)
+        self._migrations = Migrations(self.database, chassis_name)
+        self.leaving = frozenset[str]()
         self._cache = PortCache()
         self._rows: dict[int, Binding | Localport] = {}
         self._switch = Switch({}, {}, {}, {})
@@ -53,6 +56,10 @@ class OvnSource:
             if self._snapshot is not None:
                 self._follow(self._switch)
             return self._identities
+
+    def tell_boots(self, boots: Mapping[str, int]) -> None:
+        with self.lock:
+            self._migrations.tell(boots)
 
     def _follow(self, switch: Switch) -> Snapshot | None:
         self.database.run()
@@ -92,6 +99,8 @@ class OvnSource:
         arrived = (None, None) if has_all else (condition.received, condition.searched)
         joined = join(Knowledge(chassis, self._interfaces, bindings, localports, self._served, *arrived), self._cache)
         self._served = {name for name, each in joined.ports.items() if isinstance(each, Port)}
+        self.leaving = joined.leaving
+        self._migrations.listen_to(joined.sources)
         knows_all = self.database.connected
         if not has_all:
             self._search.want(joined.datapaths, {each.datapath for each in localports})
@@ -101,7 +110,8 @@ class OvnSource:
             knows_all = condition.is_confirmed and joined.datapaths <= condition.searched
         if self._snapshot is not None or knows_all:
             options = next(iter(self.database.rows["SB_Global"].values()), {}).get("options", {})
-            snapshot = Snapshot(joined.ports, options.get(records.CHANNELS_KEY), joined.awaited)
+            carried = {key: at for key, at in self._migrations.heard().items() if key in joined.ports}
+            snapshot = Snapshot(joined.ports, options.get(records.CHANNELS_KEY), joined.awaited, carried=carried)
             if snapshot != self._snapshot:
                 self._snapshot, self._identities = snapshot, identities_of(joined.ports.values())
 
@@ -110,7 +120,8 @@ class OvnSource:
         matters = False
         for table, key in self.database.take_changes():
             if table != BINDINGS:
-                matters |= table in ("Chassis", "SB_Global")
+                # A second row of Chassis_Private is that of a host which is sending a VM here.
+                matters |= table != "Chassis_Private" or len(self.database.rows[table]) > 1
                 continue
             old, row = self._rows.pop(key, None), self.database.rows[BINDINGS].get(key)
             new = None if row is None else read_row(row)
