@@ -1,6 +1,10 @@
 """A throw-away certificate authority."""
 
 import ssl
+from datetime import UTC, datetime, timedelta
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
 
 from lab.system import run
 
@@ -35,9 +39,11 @@ class Authority:
 
     def expire(self, certificate):
         """Sign the certificate again, so that it ended yesterday."""
-        signer = "-CA", self.file, "-CAkey", self._key
-        run("openssl", "x509", "-in", certificate, *signer, "-days", "-1", "-out", certificate.with_suffix(".new"))
-        certificate.with_suffix(".new").replace(certificate)
+        old, now = x509.load_pem_x509_certificate(certificate.read_bytes()), datetime.now(UTC)
+        dates = now - timedelta(2), now - timedelta(1)
+        builder = x509.CertificateBuilder(old.issuer, old.subject, old.public_key(), 1, *dates, list(old.extensions))
+        key = serialization.load_pem_private_key(self._key.read_bytes(), None)
+        certificate.write_bytes(builder.sign(key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM))
 
     def server_context(self, name, clients=None, address=None):
         """With `clients`, another Authority, the server demands a certificate that it issued."""

@@ -76,7 +76,7 @@ def test_a_guest_gets_a_token_that_a_verifier_accepts_by_discovery(site, issuer,
         "aud": "https://vault.example/a?b=c&d",
         **dict(zip(("port_id", "instance_id", "project_id", "network_id"), claim_of(port), strict=True)),
         "iat": claims["iat"],
-        "nbf": claims["iat"],
+        "nbf": claims["iat"] - 60,
         "exp": claims["iat"] + 600,
         "jti": claims["jti"],
     }
@@ -187,7 +187,7 @@ def test_a_host_certificate_that_cannot_work_is_named(site, issuer, port, flaw, 
         site.doorstep.configure({"identity": {"host_certificate": (file := issuer.certificate(site.host.name))}})
     wait_until(lambda: str(file) in str(site.report()["certificates"]), "the agent to read it", 60)
     metrics = site.host.run("curl", "-sf", "http://127.0.0.1:9469/metrics").stdout
-    assert time.time() < value(metrics, f'doorstep_certificate_expiry_seconds{{file="{file}"}}') < time.time() + 3e5
+    assert time.time() < value(metrics, "doorstep_certificate_expiry_seconds", file=str(file)) < time.time() + 3e5
 
 
 def test_an_issuer_names_its_own_bad_certificate_and_keys_that_its_peers_lack(issuer):

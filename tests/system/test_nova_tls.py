@@ -1,5 +1,7 @@
 """Nova's certificate is verified as the stock agent verifies it."""
 
+from functools import partial
+
 import pytest
 
 from lab.churn import agent_that_only_renews
@@ -23,7 +25,8 @@ def trusting_the_system(lab, nova, *authorities):
     bundle.write_text("".join(f"# A comment with an \u00e9\n{each.file.read_text()}" for each in authorities))
     https = {"DEFAULT": {"nova_metadata_protocol": "https"}}
     site = Deployment(lab, "ovs", nova, sections=https, nova_check_interval=1, start=False)
-    site.doorstep.start(env={"SSL_CERT_FILE": str(bundle)})
+    site.doorstep.start = partial(site.doorstep.start, env={"SSL_CERT_FILE": str(bundle)})
+    site.doorstep.start()
     return site
 
 

@@ -33,6 +33,7 @@ REQUESTS = st.builds(
     token=st.sampled_from(("", "1.A", "404 Not Found")),
     has_valid_token=st.booleans(),
     is_booting=st.booleans(),
+    hops=st.integers(0, 3),
 )
 TURNS_ON = {
     Setting.REFUSE_PROXIED: {"refuse_proxied": True},
@@ -77,7 +78,7 @@ def test_a_policy_refuses_all_that_the_default_refuses(asked, policy):
 @given(REQUESTS, st.sampled_from(AUDITED))
 def test_an_audit_names_just_the_settings_that_would_stop_a_request(asked, setting):
     before, after = judge(asked, Policy(), ()), judge(asked, replace(Policy(), **TURNS_ON[setting]), ())
-    assert before.refused_by or (setting in before.would_stop) == bool(after.refused_by or after.hop_limit)
+    assert before.refused_by or (setting in before.would_stop) == bool(after.refused_by)
 
 
 @given(st.data())

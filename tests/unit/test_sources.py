@@ -198,7 +198,7 @@ def test_a_parent_that_is_down_keeps_its_trunk():
 
 def test_the_switch_is_read_with_doorsteps_own_interfaces_apart():
     def interface(name, **ids):
-        return {"name": name, "ofport": 3, "external_ids": ids, "mtu": 0, "link_state": "down"}
+        return {"name": name, "ofport": 3, "external_ids": ids, "mtu": 0, "link_state": "down", "ifindex": None}
 
     switch = read_switch(
         {

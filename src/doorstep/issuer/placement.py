@@ -10,7 +10,7 @@ from doorstep.common.config import files
 from doorstep.common.errors import InputError
 from doorstep.common.model import text, toml
 from doorstep.common.model.channels import parse_host
-from doorstep.issuer.settings import host_name
+from doorstep.issuer.settings import host_name, may_be_one_host
 from doorstep.issuer.verdicts import Claim, not_on_host
 
 MAX_BYTES = 4 * 2**20
@@ -38,11 +38,16 @@ class Placement:
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
 
+    def _near(self, claim: Claim) -> str:
+        """Return a host of the file that may be the claim's, under another form of its name."""
+        others = {host for host, _ in self._instances.values()} - claim.hosts
+        return min((each for each in others if any(may_be_one_host(each, own) for own in claim.hosts)), default="")
+
     def __call__(self, claim: Claim) -> str | None:
         host, project_id = self._instances.get(claim.instance_id, (None, None))
         if host not in claim.hosts:
             elsewhere = "the placement file does not put the instance on this host"
-            return not_on_host(claim, "the placement file", host or "", elsewhere)
+            return not_on_host(claim, "the placement file", host or self._near(claim), elsewhere)
         return None if project_id == claim.project_id else "the placement file has another project for the instance"
 
 
