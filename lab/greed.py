@@ -160,9 +160,9 @@ WAYS = {
         partial(hold, count=30, sending=get("/doorstep/v1/channels?wait_for_change=true&timeout_sec=5")),
         _limited("long_polls"),
     ),
-    "holds 300 channel connections": (partial(hold, count=300, port=WEB_PORT), _limited("channel_connections")),
-    "opens 300 UDP flows": (
-        partial(hold, count=300, port=ECHO_PORT, sending=b"x", kind=socket.SOCK_DGRAM),
+    "holds 1,100 channel connections": (partial(hold, count=1100, port=WEB_PORT), _limited("channel_connections")),
+    "opens 1,100 UDP flows": (
+        partial(hold, count=1100, port=ECHO_PORT, sending=b"x", kind=socket.SOCK_DGRAM),
         ("doorstep_udp_evictions_total", {}),
     ),
     "floods a channel with new connections": (

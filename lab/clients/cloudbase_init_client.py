@@ -20,6 +20,7 @@ def boot(url, password):
         "public_keys": service.get_public_keys(),
         "user_data": service.get_user_data().decode(),
         "had_password": service.is_password_set,
+        "kms_host": service.get_kms_host(),
     }
     service.get_network_details_v2()
     # The rest of the plugin would change an account of the lab machine.

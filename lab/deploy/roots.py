@@ -86,7 +86,8 @@ HOST = Root(
         "systemd systemd-sysv dbus openssh-server sudo logrotate iproute2 iptables python3-apt python3-venv",
         "openvswitch-switch ovn-host neutron-ovn-metadata-agent haproxy podman crun",
         "python3-aiohttp python3-msgspec python3-openvswitch python3-oslo.config python3-prometheus-client",
-        "python3-jinja2 python3-uvloop python3-cachetools python3-cryptography python3-jwt python3-keystoneauth1",
+        "python3-dnspython python3-jinja2 python3-uvloop",
+        "python3-cachetools python3-cryptography python3-jwt python3-keystoneauth1",
     ],
     on=BASE,
 )

@@ -59,8 +59,11 @@ def boot_without_cloud_init(lab, guest):
     return Machine(lab, guest, _systemd_files(_TARGET) | network, systemd=True)
 
 
-def boot(lab, guest):
-    """Replace a plugged guest with a VM, and return it once cloud-init has finished."""
+def boot(lab, guest, with_clients=False):
+    """Replace a plugged guest with a VM, and return it once cloud-init has finished.
+
+    `with_clients` runs the stock resolver and time client too, and starts the VM with a clock that is an hour slow.
+    """
     files = {
         "/etc/cloud/cloud.cfg": json.dumps(_CLOUD_CONFIG),
         # Newer cloud-init starts its stages with nc, a name that only installing the package would make.
@@ -70,7 +73,12 @@ def boot(lab, guest):
     # This stage has nothing to do. But where one process runs all the stages, it waits for each to be started.
     if not (install.TREE / "usr/lib/systemd/system/cloud-init-main.service").exists():
         files[f"{_UNITS}/cloud-config.service"] = Path("/dev/null")
-    machine = Machine(lab, guest, files, systemd=True)
+    if with_clients:
+        del files[f"{_UNITS}/systemd-timesyncd.service"]
+        files[f"{_UNITS}/lab.target"] += "Wants=systemd-resolved.service systemd-timesyncd.service\n"
+        files["/etc/resolv.conf"] = Path("/run/systemd/resolve/stub-resolv.conf")
+        files["/etc/nsswitch.conf"] = "passwd: files\ngroup: files\nshadow: files\nhosts: files dns\n"
+    machine = Machine(lab, guest, files, systemd=True, clock_lag=3600 * with_clients)
     wait = "until [ -e /run/cloud-init/result.json ]; do sleep 2; done; cat /run/cloud-init/result.json"
     done = machine.run("sh", "-c", wait, timeout=BOOT_SECONDS, check=False)
     if done.returncode or json.loads(done.stdout)["v1"]["errors"]:

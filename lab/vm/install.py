@@ -25,6 +25,7 @@ SYSTEM_PYTHON = "/usr/bin/python3"
 _STAMP = CACHE / "contents.json"
 _INIT = Path(__file__).with_name("init.sh")
 _GUEST_PACKAGES = ["cloud-init", "netplan.io", "network-manager", "systemd", "udev", "dbus", "busybox-static"]
+_GUEST_PACKAGES += ["systemd-resolved", "systemd-timesyncd"]
 _BOOT_MODULES = ["virtio_pci", "virtio_console", "virtio_net", "virtio_rng", "9pnet_virtio", "9p", "overlay"]
 DECOMPRESSORS = {".ko": ["cat"], ".xz": ["xz", "-dc"], ".zst": ["zstd", "-dc"], ".gz": ["gzip", "-dc"]}
 

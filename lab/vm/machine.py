@@ -7,6 +7,7 @@ import json
 import shutil
 import socket
 import subprocess
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -61,7 +62,17 @@ class Machine:
     instructions run, so that time-outs inside it do not depend on this machine's speed or load.
     """
 
-    def __init__(self, lab, guest=None, files=None, systemd=False, memory_mib=1024, own_clock=False, kernel_options=""):
+    def __init__(
+        self,
+        lab,
+        guest=None,
+        files=None,
+        systemd=False,
+        memory_mib=1024,
+        own_clock=False,
+        kernel_options="",
+        clock_lag=0,
+    ):
         install.require()
         name = lab.unique("qemu")
         self.directory = lab.folder(name)
@@ -74,6 +85,7 @@ class Machine:
                 name,
                 *("qemu-system-x86_64", "-accel", "tcg", "-m", memory_mib),
                 *("-nodefaults", "-no-reboot", "-display", "none", "-serial", "stdio"),
+                *("-rtc", time.strftime("base=%Y-%m-%dT%H:%M:%S", time.gmtime(time.time() - clock_lag))),
                 *("-kernel", install.KERNEL, "-initrd", install.INITRAMFS),
                 *("-append", f"{_KERNEL_OPTIONS} {kernel_options}"),
                 # cloud-init recognises OpenStack by this.

@@ -67,8 +67,8 @@ groups:
 
       - alert: DoorstepMetadataErrors
         expr: >-
-          sum without (status) (rate(doorstep_requests_total{port="80", status="5xx"}[5m]))
-          / sum without (status) (rate(doorstep_requests_total{port="80"}[5m])) > 0.05
+          sum without (status) (rate(doorstep_requests_total{channel="metadata", status="5xx"}[5m]))
+          / sum without (status) (rate(doorstep_requests_total{channel="metadata"}[5m])) > 0.05
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -77,8 +77,8 @@ groups:
       # Every boot draws some 404s, so only a host with almost nothing else is suspect.
       - alert: DoorstepMetadataRefused
         expr: >-
-          sum without (status) (rate(doorstep_requests_total{port="80", status="4xx"}[5m]))
-          / sum without (status) (rate(doorstep_requests_total{port="80"}[5m])) > 0.9
+          sum without (status) (rate(doorstep_requests_total{channel="metadata", status="4xx"}[5m]))
+          / sum without (status) (rate(doorstep_requests_total{channel="metadata"}[5m])) > 0.9
         for: 15m
         labels: {severity: warning}
         annotations:

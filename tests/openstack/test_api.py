@@ -11,6 +11,7 @@ from lab.system import run
 from tests.openstack.cloud import CHANNEL, OPEN
 
 PUBLIC_FIELDS = {"id", "name", "description", "protocol", "port", "shared", "is_default"}
+PUBLIC_FIELDS |= {"names", "last_port", "mandatory", "announce"}
 
 
 @pytest.fixture
@@ -54,7 +55,8 @@ def test_a_channel_is_created_changed_and_deleted(cloud):
     [
         ({"port": 80}, "reserved for metadata"),
         ({"port": True}, "whole number"),
-        ({"protocol": "sctp"}, "http, tcp or udp"),
+        ({"protocol": "sctp"}, "http, tcp, udp or dns"),
+        ({"names": ["a b"]}, "not a DNS name"),
         ({"name": "a;b"}, "name"),
         ({"name": None}, "name"),
         ({"backends": []}, "at least one backend"),
@@ -82,26 +84,54 @@ def test_a_bad_value_is_named_and_changes_nothing(cloud, fields, named):
     assert cloud.admin.list(CHANNEL) == before
 
 
-def test_a_name_or_a_port_is_taken_once(cloud):
-    first, second = cloud.channel(), cloud.channel()
+def test_a_name_is_taken_once_and_a_port_once_on_each_network(cloud, tenant):
+    offered = {"projects": [tenant.project_id]}
+    first, apart = cloud.channel(**offered), cloud.channel(**offered)
     assert refusal(cloud.channel, name=first["name"]).status == 409
-    for error in (
-        refusal(cloud.channel, protocol="http", port=first["port"]),
-        refusal(cloud.admin.update, CHANNEL, second["id"], port=first["port"]),
+    rival = cloud.channel(port=first["port"], **offered)
+    named = cloud.channel(port=first["port"], names=["A.example"], **offered)
+    assert named["names"] == ["a.example"]
+    network = tenant.network(**{OPEN: [first["id"], named["id"], apart["id"]]})
+    tenant.network(**{OPEN: [rival["id"]]})
+    for error, other in (
+        (refusal(tenant.update, "network", network["id"], **{OPEN: [first["id"], rival["id"]]}), rival),
+        (refusal(cloud.admin.update, CHANNEL, apart["id"], port=first["port"]), apart),
+        (refusal(cloud.admin.update, CHANNEL, named["id"], names=None), named),
+        (refusal(cloud.admin.update, CHANNEL, rival["id"], mandatory=True), rival),
     ):
-        assert (error.status, first["name"] in error.message) == (409, True)
-    assert cloud.channel(protocol="udp", port=first["port"])["port"] == first["port"]
+        assert (error.status, first["name"] in error.message, other["name"] in error.message) == (409, True, True)
+    assert len(tenant.show("network", network["id"])[OPEN]) == 3
 
 
-def test_of_simultaneous_claims_to_a_port_one_wins(cloud):
+def test_of_simultaneous_claims_to_a_projects_port_one_wins(cloud, tenant):
     def claim(_):
         try:
-            return cloud.channel(port=1999) and 201
+            return cloud.channel(port=1999, mandatory=True, projects=[tenant.project_id]) and 201
         except ApiError as error:
             return error.status
 
     with ThreadPoolExecutor(4) as pool:
         assert sorted(pool.map(claim, range(4))) == [201, 409, 409, 409]
+
+
+def test_a_mandatory_channel_is_open_on_old_and_new_networks_of_its_projects(cloud, tenant):
+    def opened(client, network):
+        return client.show("network", network["id"])[OPEN]
+
+    old, stranger = tenant.network(name="old"), cloud.neutron.client()
+    theirs = stranger.network()
+    words = "create", "wide", "--protocol", "tcp", "--port", "443", "--backend", "192.0.2.7:443", "--mandatory"
+    names = "--serve-name", "a.example", "--serve-name", "*.b.example", "--project", tenant.project_id
+    cloud.neutron.openstack(cloud.admin, "network", "channel", *words, *names)
+    [channel] = tenant.list(CHANNEL, name="wide")
+    assert channel["names"] == ["a.example", "*.b.example"]
+    tenant.update("network", old["id"], **{OPEN: []})
+    assert opened(tenant, old) == opened(tenant, tenant.network(**{OPEN: []})) == [channel["id"]]
+    assert opened(stranger, theirs) == []
+    with pytest.raises(RuntimeError, match="is mandatory"):
+        cloud.neutron.openstack(tenant, "network", "channel", "disable", "wide", "--network", "old")
+    cloud.admin.update(CHANNEL, channel["id"], projects=[])
+    assert opened(tenant, old) == []
 
 
 def test_listing_filters_sorts_and_pages(cloud, tenant):

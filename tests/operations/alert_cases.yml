@@ -9,12 +9,12 @@ tests:
       - {series: 'doorstep_loop_age_seconds{instance="hv"}', values: 0x60}
       - {series: 'doorstep_backend_up{instance="hv"}', values: 1x60}
       - {series: 'doorstep_certificate_expiry_seconds{instance="hv"}', values: 9000000x60}
-      - {series: 'doorstep_requests_total{instance="hv", port="80", status="2xx"}', values: 0+100x60}
-      - {series: 'doorstep_requests_total{instance="hv", port="80", status="5xx"}', values: 0+1x60}
+      - {series: 'doorstep_requests_total{instance="hv", channel="metadata", status="2xx"}', values: 0+100x60}
+      - {series: 'doorstep_requests_total{instance="hv", channel="metadata", status="5xx"}', values: 0+1x60}
       - {series: 'doorstep_port_ready_seconds_bucket{instance="hv", le="1.0"}', values: 0+1x60}
       - {series: 'doorstep_port_ready_seconds_bucket{instance="hv", le="+Inf"}', values: 0+1x60}
       - {series: 'doorstep_process_starts_total{instance="hv"}', values: 1x60}
-      - {series: 'doorstep_requests_total{instance="hv", port="80", status="4xx"}', values: 0+100x60}
+      - {series: 'doorstep_requests_total{instance="hv", channel="metadata", status="4xx"}', values: 0+100x60}
       - {series: 'doorstep_ports{instance="hv", state="skipped"}', values: 0x45 1x5 0x10}
     promql_expr_test:
       - {expr: ALERTS, eval_time: 55m, exp_samples: []}
@@ -29,12 +29,12 @@ tests:
       - {series: 'doorstep_trouble{instance="hv", code="stock_agent"}', values: 1x60}
       - {series: 'doorstep_trouble{instance="hv", code="guests_waiting"}', values: 1x60}
       - {series: 'doorstep_ports{instance="hv", state="skipped"}', values: 1x60}
-      - {series: 'doorstep_requests_total{instance="other", port="80", status="4xx"}', values: 0+100x60}
+      - {series: 'doorstep_requests_total{instance="other", channel="metadata", status="4xx"}', values: 0+100x60}
       - {series: 'doorstep_trouble{instance="hv", code="restart_needed"}', values: 1x60}
       - {series: 'doorstep_loop_age_seconds{instance="hv"}', values: 0+60x60}
       - {series: 'doorstep_backend_up{instance="hv"}', values: 0x60}
-      - {series: 'doorstep_requests_total{instance="hv", port="80", status="2xx"}', values: 0+100x60}
-      - {series: 'doorstep_requests_total{instance="hv", port="80", status="5xx"}', values: 0+20x60}
+      - {series: 'doorstep_requests_total{instance="hv", channel="metadata", status="2xx"}', values: 0+100x60}
+      - {series: 'doorstep_requests_total{instance="hv", channel="metadata", status="5xx"}', values: 0+20x60}
       - {series: 'doorstep_port_ready_seconds_bucket{instance="hv", le="5.0"}', values: 0x60}
       - {series: 'doorstep_port_ready_seconds_bucket{instance="hv", le="10.0"}', values: 0+1x60}
       - {series: 'doorstep_port_ready_seconds_bucket{instance="hv", le="+Inf"}', values: 0+1x60}

@@ -2,13 +2,15 @@
 
 import socket
 
+import pytest
+
 from doorstep.common.model.addresses import GATEWAY_MAC
 from lab import guest_setups as setups
 from lab.spoofer import Spoofer
 from lab.system import wait_until
 from tests.operations.test_diagnosis import broken, last_step, only_ovn
 from tests.operations.test_monitoring import scrape, value
-from tests.system.support import is_silent, reaches, who
+from tests.system.support import is_silent, reaches
 
 
 def dropped(site, reason):
@@ -29,14 +31,12 @@ def test_a_pod_that_sends_from_its_own_address(site):
     site.cloud.destroy(port)
 
 
-def test_a_bridge_is_served_until_it_sends_a_datagram(site):
-    port, before = site.boot(site.port.network), dropped(site, "foreign_mac")
-    if site.cloud.ovn:
-        site.cloud.ovn.nbctl("--wait=hv", "lsp-set-addresses", port.id, f"{port.mac} {port.addresses[0]}", "unknown")
-    setups.move_to_bridge(port.guest, setups.made_up_mac())
-    assert who(port.guest) == port.instance_id
-    assert broken(site, port.id) is None
-    assert not reaches(port.guest, 53, kind=socket.SOCK_DGRAM, timeout=0.1)
+@pytest.mark.parametrize("shared_site", ["ovn"], indirect=True)
+def test_a_neighbour_that_sends_datagrams_from_a_ports_address(site):
+    port, neighbour, before = site.boot(site.port.network), site.boot(site.port.network), dropped(site, "foreign_mac")
+    neighbour.guest.run("ip", "address", "add", f"{port.addresses[0]}/32", "dev", "eth0")
+    assert not reaches(neighbour.guest, 53, kind=socket.SOCK_DGRAM, timeout=0.1, source=port.addresses[0])
+    site.cloud.destroy(neighbour)
     wait_blamed(site, port, "datagrams were dropped")
     wait_until(lambda: dropped(site, "foreign_mac") > before, "the metric to rise", interval=0.2)
     site.cloud.destroy(port)

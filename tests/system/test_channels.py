@@ -171,7 +171,9 @@ def test_a_silent_udp_backend_is_left(site):
     echo, port = Echo(site.lab), site.boot()
     with socket.socket(type=socket.SOCK_DGRAM) as silent:
         silent.bind((site.lab.address, 0))
-        site.set_channels(udp=pair(f"{site.lab.address}:{silent.getsockname()[1]}", echo, networks=["*"])["udp"])
+        site.set_channels(
+            udp=pair(f"{site.lab.address}:{silent.getsockname()[1]}", echo, networks=["*"], balance="connection")["udp"]
+        )
         flows = [udp(port.guest, 53, timeout=0.2) for _ in range(2)]
         assert sorted(map(echoes, flows)) == [False, True]
         wait_until(lambda: all(map(echoes, flows)), "both flows to be answered")

@@ -93,9 +93,11 @@ def test_tls_to_the_backend_is_verified_and_shows_a_client_certificate(site):
     without_certificate = {key: value for key, value in good.items() if key != "tls_client_cert"}
     for bad in ({**good, "tls_ca": "other-ca"}, {**good, "tls_server_name": "other.test"}, without_certificate):
         http_channel(site, backend, **good)
-        wait_until(lambda: port.guest.request("/x", port=8082).status == 200, "a verified backend")
+        port.guest.wait_served("/x", port=8082, timeout=10)
         http_channel(site, backend, **bad)
-        wait_until(lambda: port.guest.request("/x", port=8082).status in (502, 503), "a refusal")
+        backend.received.clear()
+        answer = port.guest.answer_or_none("/x", 30, port=8082)
+        assert (answer is None or answer.status in (502, 503), backend.received) == (True, [])
 
 
 def test_large_uploads_and_downloads_pass_through_nginx(site):

@@ -73,7 +73,7 @@ def test_both_addresses_answer_pings(site):
 
 
 @pytest.mark.core
-def test_a_bridge_with_its_own_mac_gets_tcp_and_no_udp(site):
+def test_a_bridge_with_its_own_mac_gets_tcp_and_udp(site):
     port = site.boot()
     open_channels(site)
     wait_reaches(port.guest, 7, kind=socket.SOCK_DGRAM)
@@ -82,7 +82,7 @@ def test_a_bridge_with_its_own_mac_gets_tcp_and_no_udp(site):
     assert who(port.guest) == who(port.guest, family=6, source=port.addresses[1]) == port.instance_id
     assert [each.header("X-Forwarded-For") for each in site.nova.received[-2:]] == [[a] for a in port.addresses]
     assert port.guest.pings(timeout=20) and reaches(port.guest, 7, timeout=20)
-    assert not reaches(port.guest, 7, kind=socket.SOCK_DGRAM)
+    assert reaches(port.guest, 7, kind=socket.SOCK_DGRAM, timeout=20)
     # A container on the bridge would look the same.
     assert is_silent(port.guest, family=6)
 
@@ -235,8 +235,9 @@ def test_a_spoofers_datagrams_take_none_of_its_victims_flows(site):
             with Spoofer(neighbour.guest) as spoofer:
                 for hop, address in itertools.product(hops, victim.addresses):
                     spoofer.send_datagrams(neighbour.mac, hop, address, 7, 3 * LIMIT)
-                    spoofer.send_datagrams(setups.made_up_mac(), hop, address, 7, 3 * LIMIT)
-                    spoofer.send_datagrams(setups.made_up_mac(), hop, link_local_of(victim.mac), 7, 3 * LIMIT)
+                    # On OVN, only port security keeps a neighbour from a made-up MAC, as from the victim's own.
+                    for source in () if site.cloud.ovn else (address, link_local_of(victim.mac)):
+                        spoofer.send_datagrams(setups.made_up_mac(), hop, source, 7, 3 * LIMIT)
             assert reaches(neighbour.guest, 7, kind=socket.SOCK_DGRAM, timeout=20)
     [after] = responder_control.counters(site.state).udp.values()
     assert (after.to_backends - before.to_backends, after.evicted) == (len(neighbours), 0)

@@ -11,6 +11,7 @@ from doorstep.common.config.channels_file import MAX_BYTES, parse_channels_file
 from doorstep.common.contracts import records
 from doorstep.common.errors import InputError
 from doorstep.common.model.channels import Endpoint, Part, parse_channel
+from lab.deployment import channels_toml
 from tests.unit.strategies import json_values, mutations_of
 
 NETWORK = "0b9f2c1e-7a44-4d0e-9c35-5e1f6a2b8d70"
@@ -90,9 +91,57 @@ def test_a_wrong_key_is_named_with_its_cause(change, words):
     assert words in str(refusal.value)
 
 
+@pytest.mark.parametrize(
+    ("one", "other", "wanted"),
+    [
+        ({"networks": ["a"]}, {"networks": ["b"]}, None),
+        ({"networks": ["a", "b"]}, {"networks": ["b"]}, "TCP port 443"),
+        ({}, {"networks": [], "projects": ["p"]}, "TCP port 443"),
+        ({"names": ["a.example"]}, {"names": ["*.example"]}, None),
+        ({"names": ["a.example"]}, {}, None),
+        ({"names": ["a.example"]}, {"names": ["A.example."]}, "the name a.example on TCP port 443"),
+        ({"names": ["a.example"]}, {"names": ["b.example"], "protocol": "http"}, "TCP port 443"),
+        ({"port": 400, "last_port": 443}, {}, "TCP port 443"),
+        ({"protocol": "dns", "port": 53}, {"port": 53}, "TCP port 53"),
+    ],
+)
+def test_channels_clash_only_where_one_guest_could_not_tell_them_apart(one, other, wanted):
+    usual = {"protocol": "tcp", "port": 443, "backends": ["192.0.2.1:1"], "networks": ["*"]}
+    with pytest.raises(InputError, match=f"{wanted} is taken") if wanted else contextlib.nullcontext():
+        parse_channels_file(channels_toml({"one": usual | one, "other": usual | other}).encode())
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        *(({"names": [each]}, "not a DNS name") for each in ("169.254.169.254", "*", "a.*.b", "a b", "a..", "*.254")),
+        ({"names": ["a"], "protocol": "tcp", "port": 80}, "reserved for metadata"),
+        ({"protocol": "tcp", "port": 79, "last_port": 81}, "reserved for metadata"),
+        ({"protocol": "tcp", "last_port": 543}, "99 above"),
+        ({"protocol": "tcp", "last_port": 444, "backends": ["a:65535"]}, "past 65535"),
+        ({"protocol": "tcp", "names": ["a"], "tls": True}, "TLS whole"),
+        *(
+            ({"allow": [each]}, "a plain path")
+            for each in ("/x", "GET x", "GET /a/../b", "GET /a b", "GET /%2e", "GET //")
+        ),
+        ({"allow": ["GET /{secret:key}"]}, "only the placeholders"),
+        ({"allow": []}, "must not be empty"),
+        ({"announce": True}, "is for dns"),
+        ({"protocol": "dns"}, "must be 53"),
+        ({"protocol": "tcp", "tls_alpn": ["h2"]}, "needs tls"),
+        ({"balance": "random"}, "instance, first or connection"),
+    ],
+)
+def test_a_wrong_name_range_or_entry_is_refused_with_its_cause(keys, words):
+    with pytest.raises(InputError, match=words):
+        parse_channels_file(
+            channels_toml({"one": {"protocol": "http", "port": 443, "backends": ["a:1"], **keys}}).encode()
+        )
+
+
 def test_tcp_and_udp_may_share_a_port_but_http_and_tcp_may_not():
     shared = FILE.replace("8082", "1688")
-    with pytest.raises(InputError, match="taken by channel 'licence'"):
+    with pytest.raises(InputError, match="TCP port 1688 is taken by channel"):
         parse_channels_file(shared.encode())
     assert len(parse_channels_file(shared.replace('"tcp"', '"udp"').encode())) == 2
 

@@ -67,7 +67,7 @@ def test_the_map_has_each_field_where_the_configuration_reads_it():
     signature = "087ba611beddb623bfa7ea25494b5faeee1c311cf73220413cc3f65056a69332"
     assert value.split("|") == [
         *("direct", INSTANCES[0], "p", signature, plan.ports["port0"].key, plan.ports["port0"].entry.share),
-        *("10.0.0.5", "net0", "port0", f"{INSTANCES[0]},p,port0", INSTANCES[0]),
+        *("10.0.0.5", "net0", "port0", f"{INSTANCES[0]},p,port0", INSTANCES[0], "net0/p"),
     ]
     assert MapEntry.decode(value).encode() == value
 
@@ -108,6 +108,6 @@ def test_a_host_with_a_folder_has_no_way_to_nova():
 
 def test_a_channel_rejects_a_guest_without_a_grant_and_keeps_a_secret_as_text():
     listener = a_listener(protocol="http", headers={"X-Key": "{secret:key} {port_id}"}, secrets={"key": b"a %[b]#'"})
-    lines = section("listen http_7_file_one", listener)
-    assert "tcp-request session reject unless { var(sess.guest) -m found } open" in lines
+    lines = section("backend http_7_file_one", listener)
+    assert "tcp-request content reject unless { src,map_ip(slots.map) -m found } open" in lines
     assert r"http-request set-header X-Key a\x20%%\x5bb\x5d\x23\x27\x20%[var(sess.guest),field(9,|)]" in lines

@@ -83,13 +83,13 @@ def test_a_channel_is_closed_until_it_has_its_secret_and_then_keeps_the_last_goo
     assert inputs.services(None).listeners[0].credentials.secrets == {"key": b"first"}
 
 
-def test_the_hosts_own_channel_wins_over_the_apis_and_a_bad_record_changes_nothing(inputs):
+def test_a_bad_record_of_the_apis_channels_changes_nothing(inputs):
     keys = {"protocol": "tcp", "backends": ["192.0.2.1:7"]}
     record = records.encode_channels(
         {"a": {"name": "clash", "port": 7, **keys}, "b": {"name": "two", "port": 8, **keys}}
     )
-    assert served(inputs, record) == (["one", "two"], ["channel_clash"])
-    assert served(inputs, "{") == (["one", "two"], ["api_channel_refused", "channel_clash"])
+    assert served(inputs, record) == (["one", "clash", "two"], [])
+    assert served(inputs, "{") == (["one", "clash", "two"], ["api_channel_refused"])
 
 
 def test_a_change_counts_once_and_only_when_the_file_has_come_to_rest(tmp_path, monkeypatch):

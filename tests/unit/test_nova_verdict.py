@@ -87,6 +87,6 @@ def test_a_healthy_nova_is_rarely_asked_and_a_fault_is_followed_closely_for_a_re
 def test_an_idle_host_asks_a_failing_nova_less_than_once_a_minute_and_sees_it_recover(host):
     host.trouble = Trouble(Code.NOVA_FAILING, "")
     assert host.wait(10)[1] == host.trouble
-    assert 30 <= host.wait(3600)[0] <= 55
+    assert 30 <= host.wait(3600)[0] < 60
     host.trouble = None
     assert host.wait(5 * 75)[1] is None

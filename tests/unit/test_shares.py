@@ -64,7 +64,7 @@ def test_one_vm_cannot_spend_the_hosts_retries_but_many_can():
 
 def test_silence_takes_a_udp_backend_from_one_vm_and_from_all_only_when_two_meet_it():
     pool = Pool()
-    pool.update([("192.0.2.1", 1), ("192.0.2.2", 1)], None)
+    pool.update([("192.0.2.1", 1), ("192.0.2.2", 1)], None, "connection")
     quiet, other = pool.backends
     pool.has_replies = True
     for share, is_up in (("odd", True), ("second", False)):

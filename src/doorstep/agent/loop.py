@@ -11,6 +11,7 @@ import ovs.poller
 from msgspec.structs import replace
 
 from doorstep.agent import report, sources
+from doorstep.agent.health.backend_watch import BackendWatch
 from doorstep.agent.health.bridge_record import BridgeRecord
 from doorstep.agent.health.chassis_record import ChassisRecord
 from doorstep.agent.health.monitor import Monitor
@@ -84,6 +85,7 @@ class Agent:
         self.progress = report.Progress(settings)
         self._monitor = Monitor(lambda: self.progress, self._tracker, checks)
         self._unserved = UnservedWatch(self._tracker)
+        self._backends, self._down = BackendWatch(Master(self._directory), self._wake), frozenset[str]()
         self._bridge_record, self._chassis_record = BridgeRecord(self._local.database), ChassisRecord(self._directory)
         self._metrics = Metrics(lambda: self.progress, self._monitor.examine)
         self._saver, self._notifier = report.Saver(self._directory), Notifier()
@@ -108,6 +110,7 @@ class Agent:
             signal.signal(number, lambda *_: setattr(self, "_stopping", True))
         report.serve(self._directory.listen(paths.AGENT_SOCKET), lambda: self.progress)
         self._monitor.start()
+        self._backends.start()
         if address := self._inputs.settings.metrics_listen:
             self._metrics.serve(address)
         watchdog.start(self._directory)
@@ -147,12 +150,18 @@ class Agent:
         acted = False
         if snapshot is not None and switch is not None:
             changed = any(new is not old for new, old in zip(inputs, self._applied, strict=True))
-            changed |= ticked and self._memory.has_news()
+            changed |= (ticked and self._memory.has_news()) or self._backends.down != self._down
             if changed or (ticked and (self._reconciler.has_drifted() or self._outcome.troubles)):
                 started = time.monotonic()
-                whole = replace(snapshot, remembered=self._memory.follow(snapshot, switch, self._inputs.settings))
+                remembered, self._down = (
+                    self._memory.follow(snapshot, switch, self._inputs.settings),
+                    self._backends.down,
+                )
+                whole = replace(snapshot, remembered=remembered, down=self._down)
                 self._outcome = self._reconciler.reconcile(whole, switch, self._services)
                 self._metrics.record(started, self._outcome)
+                if plan := self._outcome.plan:
+                    self._backends.watch(plan.used_channels.intersection(plan.proxy.channels))
                 self._applied, self._acted_at, acted = inputs, started, True
         elif ticked or switch is not self._applied[1]:
             self._outcome, self._applied = self._reconciler.stand_by(switch), inputs
@@ -241,6 +250,7 @@ class Agent:
         failure = self._directory.failure
         troubles = [Trouble(Code.STATE_UNWRITABLE, failure)] if failure else []
         troubles += [*self._outcome.troubles, *self._inputs.troubles, *self._unserved.troubles()]
+        troubles += self._outcome.plan.clashes if self._outcome.plan else ()
         troubles += [Trouble(Code.CREDENTIALS_REFUSED, each) for each in certificates.faults(self._inputs.certificates)]
         if not self._local.database.connected:
             message = f"no connection to the local OVSDB at {self._local.database.remotes}"

@@ -4,7 +4,8 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +15,19 @@ from prometheus_client.registry import Collector
 
 from doorstep import __version__
 from doorstep.agent import report
+from doorstep.agent.health.usage import UsageTotals
 from doorstep.agent.reconciler import Outcome
 from doorstep.common.contracts import proxy
 from doorstep.common.contracts.guards import AUDITED, Guard
 from doorstep.common.contracts.report import ChannelReport, Status
+from doorstep.common.contracts.table import Usage
 from doorstep.common.errors import HostError
 from doorstep.health import frames
 from doorstep.health.examination import Examination
 
 LOG = logging.getLogger(__name__)
 _BIND_AGAIN_SECONDS, _CLIENT_SECONDS = 30.0, 3.0
+_TOTALS = "FRONTEND", "BACKEND"
 _STATUS_CLASSES = ("1xx", "2xx", "3xx", "4xx", "5xx", "other")
 # Each sample has the values of its labels, and then its own.
 Samples = Iterable[Sequence[Any]]
@@ -33,6 +37,7 @@ class Metrics(Collector):
     def __init__(self, current: Callable[[], report.Progress], examine: Callable[[], Examination]) -> None:
         self.last_turn = time.monotonic()
         self._current, self._examine = current, examine
+        self._usage = UsageTotals()
         self._ready: set[str] = set()
         self._pending_since: dict[str, float] = {}
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -90,6 +95,9 @@ class Metrics(Collector):
         yield _counter("process_starts", "Times that the agent started a process.", ["process"], progress.starts)
         yield _counter("proxy_reloads", "Times that the agent reloaded HAProxy.", [], [[progress.reloads]])
         yield from _traffic(seen)
+        yield from _by_project(
+            seen.status, self._usage.read(seen.master, seen.counters.usage if seen.counters else None)
+        )
         yield from _dropped(progress.settings.ovs_rundir)
         yield from _guards(seen, progress.settings.ovs_rundir)
         yield from _backends(seen.status)
@@ -110,17 +118,19 @@ def _health(status: Status) -> Iterator[Metric]:
 
 def _traffic(seen: Examination) -> Iterator[Metric]:
     names = {proxy.METADATA: ("metadata", "80")} | {each.listener: _labels(each) for each in seen.status.channels}
-    fronts = [(names[r["pxname"]], r) for r in seen.statistics if r["svname"] == "FRONTEND" and r["pxname"] in names]
+    ports = _frontends(seen.status.channels) | {proxy.METADATA: names[proxy.METADATA]}
+    fronts = [(ports[r["pxname"]], r) for r in seen.statistics if r["svname"] == "FRONTEND" and r["pxname"] in ports]
+    carried = [(names[r["pxname"]], r) for r in seen.statistics if r["pxname"] in names and r["svname"] in _TOTALS]
     labels = ["channel", "port"]
     answers = [
-        (*name, kind, row[f"hrsp_{kind}"]) for name, row in fronts if row["mode"] == "http" for kind in _STATUS_CLASSES
+        (*name, kind, row[f"hrsp_{kind}"]) for name, row in carried if row["mode"] == "http" for kind in _STATUS_CLASSES
     ]
     yield _counter("requests", "HTTP requests answered, by class of status.", [*labels, "status"], answers)
     yield _counter("connections", "TCP connections from guests.", labels, [(*n, r["conn_tot"]) for n, r in fronts])
     yield _gauge("open_connections", "TCP connections now open.", labels, [(*n, r["scur"]) for n, r in fronts])
     denied = [(*name, int(row["dcon"] or 0) + int(row["dses"] or 0)) for name, row in fronts]
     yield _counter("refused_connections", "TCP connections with no grant, or over a limit.", labels, denied)
-    volumes = [(*n, way, r[key]) for n, r in fronts for way, key in (("from_guests", "bin"), ("to_guests", "bout"))]
+    volumes = [(*n, way, r[key]) for n, r in carried for way, key in (("from_guests", "bin"), ("to_guests", "bout"))]
     yield _counter("bytes", "Bytes carried over TCP.", [*labels, "direction"], volumes)
 
     names[proxy.NOVA if seen.status.nova else proxy.RESPONDER] = names.pop(proxy.METADATA)
@@ -137,6 +147,22 @@ def _traffic(seen: Examination) -> Iterator[Metric]:
     with contextlib.suppress(HostError):
         throttled = [(action, seen.master.counter(action)) for action in ("delayed", "refused")]
         yield _counter("throttled_requests", "Metadata requests over a VM's limit.", ["action"], throttled)
+
+
+def _frontends(channels: Sequence[ChannelReport]) -> dict[str, tuple[str, str]]:
+    """A connection is counted before its channel is known, so a port that several share has no channel's name."""
+    on_tcp = [each for each in channels if each.protocol != "udp"]
+    users = Counter(each.port for each in on_tcp)
+    return {proxy.frontend_of(each.port): (each.name * (users[each.port] == 1), str(each.port)) for each in on_tcp}
+
+
+def _by_project(status: Status, usage: Mapping[str, Usage]) -> Iterator[Metric]:
+    names, labels = {each.listener: _labels(each) for each in status.channels}, ["project", "channel", "port"]
+    keys = {key: (project, *names[rest]) for key in usage for project, _, rest in [key.partition("/")] if rest in names}
+    uses = [(*name, usage[key].connections) for key, name in keys.items()]
+    yield _counter("project_connections", "TCP connections, HTTP requests and UDP flows.", labels, uses)
+    volumes = [(*name, way, getattr(usage[key], way)) for key, name in keys.items() for way in Usage._fields[1:]]
+    yield _counter("project_bytes", "Bytes carried on channels.", [*labels, "direction"], volumes)
 
 
 def _is_issuer(row: dict[str, str]) -> bool:
@@ -209,6 +235,10 @@ def _counter(name: str, meaning: str, labels: list[str], samples: Samples) -> Me
 
 
 def _filled(family: GaugeMetricFamily | CounterMetricFamily, samples: Samples) -> Metric:
+    # The file and the API can each have a channel with one name and port.
+    totals: dict[tuple[str, ...], float] = {}
     for *labels, value in samples:
-        family.add_metric(labels, float(value or 0))
+        totals[tuple(labels)] = totals.get(tuple(labels), 0) + float(value or 0)
+    for key, total in totals.items():
+        family.add_metric(key, total)
     return family

@@ -31,7 +31,7 @@ from doorstep.agent.plan.flows.syntax import FlowGroups
 from doorstep.agent.plan.haproxy.syntax import Environment
 from doorstep.agent.plan.host import Plan, plan_host
 from doorstep.agent.plan.plugs import owners_in, plugs_of, slot_records
-from doorstep.agent.plan.revocation import Connection, forbidden, reassigned_ports
+from doorstep.agent.plan.revocation import Connection, forbidden, has_narrowed
 from doorstep.agent.plan.slots import SlotPool
 from doorstep.agent.snapshot import Port, Services, Skipped, Snapshot, identities_of
 from doorstep.common.config.settings import Settings
@@ -268,10 +268,6 @@ class Reconciler:
         closed = loaded.outdated(plan.proxy, plan.used_channels - self._open_channels) if loaded else set()
         with self._step(Code.HAPROXY):
             self._set_maps(plan, closed)
-        if self._swept and (ports := reassigned_ports(self._swept, plan)):
-            # This comes before the reload, while all that is on these ports is the old channel's.
-            with self._step(Code.CONNECTIONS):
-                self._cut([each for each in self._connections() if each.port in ports])
         if not (loaded and loaded.will_do_for(plan.proxy, plan.used_channels)):
             with self._step(Code.HAPROXY):
                 self.proxy.set_config(plan.proxy)
@@ -328,11 +324,12 @@ class Reconciler:
         return self._steering[name]
 
     def _sweep(self, plan: Plan) -> None:
-        if self._swept and not self._swept.table.grants.keys() <= plan.table.grants.keys():
+        if self._swept and has_narrowed(self._swept, plan):
             self._sweep_due = 0.0
         if self._sweep_due is not None and time.monotonic() >= self._sweep_due:
             found = self._connections()
-            if doomed := forbidden(found, plan):
+            has_guests = any(each.is_open and each.slot not in plan.slots.draining for each in found)
+            if doomed := forbidden(found, plan, self.proxy.listeners_in_use() if has_guests else {}):
                 found = self._cut(doomed)
             # After a failed step, a stale file could bring back a slot's last owner when a daemon restarts.
             self._slots = plan.slots if self._troubles else plan.slots.drained({each.slot for each in found})

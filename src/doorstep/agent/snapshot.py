@@ -139,8 +139,9 @@ class Snapshot(Struct, frozen=True):
     is_stale: bool = False
     # Each of these ports is coming by live migration, and its VM booted at this Unix time or later.
     carried: Mapping[str, int] = field(default_factory=dict)
-    # The loop adds this to what a source gives.
+    # The loop adds these to what a source gives. The second has the listeners with no backend that is up.
     remembered: Remembered = field(default_factory=Remembered)
+    down: frozenset[str] = frozenset()
 
 
 class Listener(Struct, frozen=True):

@@ -49,9 +49,11 @@ def _show(status: Status) -> None:
 def _channel_row(channel: ChannelReport, users: Counter[str]) -> list[object]:
     """`users` counts the ports that each grant would open a channel to, by the grant without its listener."""
     ports = sum(users[grant.partition("/")[2]] for grant in channel.grants)
+    ports_text = f"{channel.port}-{channel.last_port}" if channel.last_port else str(channel.port)
+    announced = channel.announces and f"(announced as {channel.announces})"
     return [
         channel.name,
-        f"{channel.protocol} {channel.port}",
+        " ".join(filter(None, (channel.protocol, ports_text, *channel.served_names, announced))),
         channel.source,
         ports,
         backends.describe(channel.backends),

@@ -30,7 +30,16 @@ def nova_requests(statistics: Statistics) -> tuple[int, int]:
 
 
 def of_channel(channel: ChannelReport, statistics: Statistics, counters: Counters | None) -> tuple[Backend, ...]:
-    seen = [_backend(row) for row in statistics if row["pxname"] == channel.listener and row["addr"]]
+    seen = [
+        _backend(row) for row in statistics if row["pxname"] == channel.listener and row["addr"] and row["bck"] == "0"
+    ]
+    if channel.last_port:
+        # HAProxy shows how far a backend's ports are from the channel's.
+        places = [each.address.rpartition(":") for each in seen]
+        seen = [
+            replace(each, address=f"{host}:{channel.port + int(by)}")
+            for each, (host, _, by) in zip(seen, places, strict=True)
+        ]
     if counters and (relay := counters.udp.get(channel.listener)):
         detail = "refuses or ignores datagrams"
         seen += [Backend(str(Endpoint(*each.address)), up=each.up, detail=detail) for each in relay.backends]

@@ -228,7 +228,7 @@ class Examination:
                 self._troubles.append(Trouble(Code.CHANNEL_DOWN, relay.failure, channel.name))
             servers = backends.of_channel(channel, self.statistics, self.counters)
             self._channels[number] = replace(channel, backends=servers)
-            if backends.are_all_down(servers):
+            if backends.are_all_down(servers) and (servers or channel.names or channel.protocol != "dns"):
                 states = backends.describe(servers) or "none has an address"
                 message = f"channel {channel.name!r} has no backend that is up: {states}"
                 self._troubles.append(Trouble(Code.CHANNEL_DOWN, message, channel.name))

@@ -10,7 +10,6 @@ from doorstep.common.config.settings import Issuer
 from doorstep.common.contracts import issuance
 from doorstep.common.contracts.identity import Identity
 from doorstep.common.errors import InputError
-from doorstep.common.model import text
 
 
 class Objection(NamedTuple):
@@ -43,7 +42,7 @@ def _ask(connection: http.client.HTTPSConnection, guest: Identity | None) -> Obj
     except (ssl.SSLError, ConnectionError):
         # In TLS 1.3 a client hears only now that its certificate was refused, and often with no reason.
         return Objection("the issuer refuses host_certificate; is that signed by the issuer's hosts_ca?", True)
-    reason = text.shown(answer.read(500).decode(errors="replace").strip())
+    reason = repr(answer.read(300).decode(errors="replace").strip())
     # An issuer of an earlier release does not know the path.
     if answer.status in (200, 404):
         return None

@@ -117,7 +117,7 @@ class Gateway:
             *([f"link set {_DEVICE} addrgenmode none"] if self.ipv6 else []),
             f"link set {_DEVICE} mtu {self._mtu} up",
             f"address replace {addresses.METADATA_V4}/32 dev {_DEVICE}",
-            *(f"route replace local {each} dev {_DEVICE}" for each in addresses.FORWARDED_V4),
+            *(f"route replace local {each} dev {_DEVICE}" for each in (*addresses.FORWARDED_V4, addresses.REFUSING_V4)),
             f"neighbour replace {addresses.NEXT_HOP_V4} {neighbour}",
             self._route(addresses.POOL_V4, USUAL_MTU),
             self._route(addresses.ALIASES_V4, addresses.ALIAS_MTU),
@@ -125,6 +125,7 @@ class Gateway:
         if self.ipv6:
             lines += [
                 f"address replace {addresses.METADATA_V6}/64 dev {_DEVICE} nodad",
+                f"route replace local {addresses.REFUSING_V6} dev {_DEVICE}",
                 f"neighbour replace {addresses.NEXT_HOP_V6} {neighbour}",
                 self._route(addresses.POOL_V6, USUAL_MTU),
                 self._route(addresses.ALIASES_V6, addresses.ALIAS_MTU),

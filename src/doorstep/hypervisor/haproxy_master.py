@@ -57,9 +57,13 @@ class Master:
         workers = [int(pid) for pid, _ in sorted(found, key=lambda worker: int(worker[1]))]
         return Processes(int(master[1]), int(master[2]), next(iter(workers), None), tuple(workers[1:]))
 
-    def statistics(self, section: str = "-1") -> list[dict[str, str]]:
+    def statistics(self, section: str = "-1", backends_only: bool = False) -> list[dict[str, str]]:
         """Return one row for each frontend, backend and server of the current worker, or of one section."""
-        rows = list(csv.DictReader(self.ask(f"@1 show stat {section} -1 -1").removeprefix("# ").splitlines()))
+        rows = list(
+            csv.DictReader(
+                self.ask(f"@1 show stat {section} {2 if backends_only else -1} -1").removeprefix("# ").splitlines()
+            )
+        )
         if not rows or "svname" not in rows[0]:
             raise HostError("HAProxy has no worker")
         return rows
@@ -99,6 +103,10 @@ class Master:
         for payload in _payloads(entries):
             self._order(worker, f"add map @{version[1]} {name} <<\n{payload}")
         self._order(worker, f"commit map @{version[1]} {name}")
+
+    def listeners_in_use(self, worker: int) -> dict[str, str]:
+        """Return the channel that each PEER:PORT has reached."""
+        return dict(re.findall(r" src=(\S+) fe=\S+ be=((?:tcp|http|dns)_\d\S+)", self.ask("show sess", worker)))
 
     def end_sessions(self, worker: int, peers: Sequence[tuple[str, int]]) -> None:
         wanted = {f"{peer}:{port}" for peer, port in peers}

@@ -15,13 +15,29 @@ _FORMATS = {
     "backends": format_columns.ListColumn,
     "projects": format_columns.ListColumn,
     "headers": format_columns.DictColumn,
+    **dict.fromkeys(("names", "allow", "tls_alpn"), format_columns.ListColumn),
 }
-_COLUMNS = {"id": "ID", "name": "Name", "protocol": "Protocol", "port": "Port", "description": "Description"}
-_LONG_COLUMNS = {"shared": "Shared", "is_default": "Default", "projects": "Projects", "backends": "Backends"}
+_COLUMNS = {
+    "id": "ID",
+    "name": "Name",
+    "protocol": "Protocol",
+    "port": "Port",
+    "names": "Names",
+    "description": "Description",
+}
+_LONG_COLUMNS = {
+    "shared": "Shared",
+    "is_default": "Default",
+    "mandatory": "Mandatory",
+    "projects": "Projects",
+    "backends": "Backends",
+}
 
 
 def _cell(channel: ChannelFields, field: str) -> Any:
-    return _FORMATS[field](channel[field]) if field in _FORMATS and field in channel else channel.get(field)
+    return (
+        _FORMATS[field](channel[field]) if field in _FORMATS and channel.get(field) is not None else channel.get(field)
+    )
 
 
 def _details(channel: ChannelFields) -> tuple[list[str], list[Any]]:
@@ -168,15 +184,15 @@ class _OnNetwork(command.Command):
         parser.add_argument("--network", metavar="<network>", required=True, help="Network (name or ID)")
         return parser
 
-    def _channel_ids(self, arguments: argparse.Namespace) -> set[str]:
-        return {self.app.client_manager.doorstep.find(name)["id"] for name in arguments.channel}
+    def _channels(self, arguments: argparse.Namespace) -> dict[str, ChannelFields]:
+        return {each["id"]: each for each in map(self.app.client_manager.doorstep.find, arguments.channel)}
 
 
 class Enable(_OnNetwork):
     """Open channels to the guests of a network"""
 
     def take_action(self, arguments: argparse.Namespace) -> None:
-        chosen = self._channel_ids(arguments)
+        chosen = set(self._channels(arguments))
         self.app.client_manager.doorstep.change_open(arguments.network, lambda opened: opened | chosen)
 
 
@@ -184,5 +200,7 @@ class Disable(_OnNetwork):
     """Close channels on a network, and cut its guests' connections to them"""
 
     def take_action(self, arguments: argparse.Namespace) -> None:
-        chosen = self._channel_ids(arguments)
-        self.app.client_manager.doorstep.change_open(arguments.network, lambda opened: opened - chosen)
+        chosen = self._channels(arguments)
+        if kept := [each["name"] for each in chosen.values() if each.get("mandatory")]:
+            raise CommandError(f"Channel {kept[0]} is mandatory, so it cannot be closed")
+        self.app.client_manager.doorstep.change_open(arguments.network, lambda opened: opened - set(chosen))

@@ -54,6 +54,7 @@ class _Opened:
     documents: socket.socket
     retry: socket.socket
     log: socket.socket
+    resolver: socket.socket | None
     icmp: list[socket.socket]
     log_file: int | None
     instances_root: Path | None
@@ -76,6 +77,7 @@ def _open_as_root(directory: StateDirectory, known: LiveTable) -> _Opened:
         documents=directory.listen(f"{paths.JAIL}/{paths.DOCUMENTS_SOCKET}", uid),
         retry=directory.listen(f"{paths.JAIL}/{paths.RETRY_SOCKET}", uid),
         log=directory.listen(f"{paths.JAIL}/{paths.LOG_SOCKET}", uid, socket.SOCK_DGRAM),
+        resolver=directory.listen(f"{paths.JAIL}/{paths.RESOLVER_SOCKET}", uid) if settings.has_resolver else None,
         control=directory.listen(paths.RESPONDER_SOCKET),
         icmp=gateway.submit(_open_icmp, settings.ipv6).result(),
         log_file=log_file,
@@ -103,7 +105,14 @@ def _open_passwords(settings: ResponderSettings) -> Passwords | None:
 
 def _needing_root(settings: ResponderSettings) -> tuple[object, ...]:
     """Applying a change to any of these takes root, so the responder exits and is started again."""
-    return settings.namespace, settings.uid, settings.gid, settings.metadata_dir, settings.access_log
+    return (
+        settings.namespace,
+        settings.uid,
+        settings.gid,
+        settings.metadata_dir,
+        settings.access_log,
+        settings.has_resolver,
+    )
 
 
 def _reachable(folder: Path) -> Path:
@@ -132,7 +141,22 @@ async def _serve(known: LiveTable, opened: _Opened) -> None:
     started_with = _needing_root(known.settings)
     nova, lease = NovaClient(known), Lease()
     routes = Routes(known, lease, Metadata(known, nova, opened.instances_root, opened.passwords))
-    relay = Relay(known, lease, lambda family: opened.gateway.submit(socket.socket, family, socket.SOCK_DGRAM).result())
+    log = None if opened.log_file is None else AccessLog(known, opened.log, opened.log_file)
+    # uvloop closes a Unix server that nothing refers to, at the next garbage collection.
+    servers = []
+
+    def gateway_socket(family: int) -> socket.socket:
+        return opened.gateway.submit(socket.socket, family, socket.SOCK_DGRAM).result()
+
+    if opened.resolver:
+        from doorstep.responder.resolver.names import Names
+        from doorstep.responder.resolver.streams import Streams
+
+        relay = Relay(known, lease, gateway_socket, log.write if log else None, (names := Names(known)).answer)
+        serve = Streams(known, lease, relay, names).serve
+        servers.append(await asyncio.start_unix_server(serve, sock=opened.resolver, backlog=4096, **_KEEP_SOCKET))
+    else:
+        relay = Relay(known, lease, gateway_socket, log.write if log else None)
     _give_up_root(known.settings.uid, known.settings.gid)
 
     async def take_updates(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -147,13 +171,11 @@ async def _serve(known: LiveTable, opened: _Opened) -> None:
                     LOG.info("exiting, to be started with new settings")
                     stopping.set()
                     return
-                counts = relay.counters(), LIMITED, routes.refused, routes.would_stop, lease.waits
+                counts = relay.counters(), LIMITED, routes.refused, routes.would_stop, lease.waits, relay.usage()
                 writer.write(
                     msgspec.json.encode(Counters(__version__, len(routes.documents.long_polls), *counts)) + b"\n"
                 )
 
-    # uvloop closes a Unix server that nothing refers to, at the next garbage collection.
-    servers = []
     for listener, handler in ((opened.documents, routes.answer), (opened.retry, nova.hold)):
         limits: dict[str, Any] = {"max_line_size": _MOST_HEADER_BYTES, "max_field_size": _MOST_HEADER_BYTES}
         server = web.Server(handler, handler_cancellation=True, access_log=None, auto_decompress=False, **limits)
@@ -161,8 +183,8 @@ async def _serve(known: LiveTable, opened: _Opened) -> None:
     servers.append(
         await asyncio.start_unix_server(take_updates, sock=opened.control, limit=_MOST_UPDATE_BYTES, **_KEEP_SOCKET)
     )
-    if opened.log_file is not None:
-        loop.add_reader(opened.log.fileno(), AccessLog(known, opened.log, opened.log_file).copy)
+    if log:
+        loop.add_reader(opened.log.fileno(), log.copy)
     errors = icmp.Errors(known)
     for raw in opened.icmp:
         loop.add_reader(raw.fileno(), errors.pass_on, raw)

@@ -1,4 +1,4 @@
-"""Copies HAProxy's lines to the access log, up to each VM's share of them."""
+"""Write HAProxy's lines, and those of UDP flows, to the access log, up to each VM's share of them."""
 
 import os
 import re
@@ -27,12 +27,18 @@ class AccessLog:
         for _ in range(_BATCH):
             try:
                 line = self._source.recv(4096).rstrip(b"\n")
-                if self._admits(line):
-                    os.write(self._target, time.strftime("%Y-%m-%dT%H:%M:%SZ ", time.gmtime()).encode() + line + b"\n")
-            except BlockingIOError:
+            except OSError:
                 return
-            except OSError as error:
-                complain(f"the access log lost a line: {error.strerror}")
+            # HAProxy sends its own notices here too.
+            if line.startswith(b"service="):
+                self.write(line)
+
+    def write(self, line: bytes) -> None:
+        try:
+            if self._admits(line):
+                os.write(self._target, time.strftime("%Y-%m-%dT%H:%M:%SZ ", time.gmtime()).encode() + line + b"\n")
+        except OSError as error:
+            complain(f"the access log lost a line: {error.strerror}")
 
     def _admits(self, line: bytes) -> bool:
         rate = self._table.settings.access_log_lines

@@ -97,6 +97,7 @@ class Documents:
         granted = [each for listener, each in table.channels.items() if is_granted(table.grants, listener, guest)]
         listed = [
             {"name": each.name, "protocol": each.protocol, "port": each.port, "description": each.description}
+            | {key: getattr(each, key) for key in ("last_port", "names") if getattr(each, key)}
             for each in sorted(granted, key=lambda each: (each.name, each.protocol, each.port))
         ]
         return _tagged({"channels": listed})

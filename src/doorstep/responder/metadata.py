@@ -2,6 +2,7 @@
 
 import asyncio
 import gzip
+import json
 import posixpath
 import re
 import time
@@ -15,7 +16,8 @@ from aiohttp import web
 from doorstep.common.contracts.proxy import HOLD_SECONDS
 from doorstep.common.contracts.table import GuestEntry, TrunkEntry
 from doorstep.common.errors import InputError
-from doorstep.common.model.addresses import is_ipv4
+from doorstep.common.model.addresses import METADATA_V4, is_ipv4
+from doorstep.common.model.channels import KMS_PORT
 from doorstep.hypervisor.passwords import MAX_BYTES, Passwords
 from doorstep.responder import instances, trunk_documents
 from doorstep.responder.answers import complain, plain, unavailable
@@ -41,16 +43,19 @@ class Metadata:
             return await self._password(request, guest, path, self._passwords) if self._passwords else unavailable()
         if self._root and request.method not in ("GET", "HEAD"):
             return plain(405, "Only the password can be written.", {"Allow": "GET, HEAD"})
-        wanted = _WITH_TRUNKS.fullmatch(path) if guest.vm in self._table.trunks else None
+        found = _WITH_TRUNKS.fullmatch(path)
+        names_kms = found and found[2] == "meta_data" and self._table.has_kms(guest)
+        wanted = found if guest.vm in self._table.trunks or names_kms else None
         # A HEAD needs the length of the merged document.
         method = "GET" if wanted and request.method == "HEAD" else request.method
         document = await self._fetch(request, guest, method, path, target_of(request))
         trunks = self._table.trunks.get(guest.vm or "")
-        if document and document.status == 200 and wanted and trunks:
+        if document and document.status == 200 and wanted:
             try:
-                document = await self._merge(request, guest, document, wanted, trunks.trunks)
+                document = _with_kms_host(document) if names_kms else document
+                document = await self._merge(request, guest, document, wanted, trunks.trunks) if trunks else document
             except (ValueError, OSError, EOFError, zlib.error):
-                complain(f"{wanted[2]}.json of instance {guest.instance_id} cannot take trunk details")
+                complain(f"{wanted[2]}.json of instance {guest.instance_id} cannot take Doorstep's additions")
                 document = None
         return document.response() if document else unavailable()
 
@@ -94,8 +99,7 @@ class Metadata:
             if not trunk_documents.wants_links(_decoded(meta_data), self._table.settings.trunk_links):
                 return document
             body = await merged(trunk_documents.add_vlan_links, _decoded(document), trunks)
-        stale = ("content-encoding", "etag", "content-md5")
-        return replace(document, body=body, headers=tuple(h for h in document.headers if h[0].lower() not in stale))
+        return _with_body(document, body)
 
     async def _fetch(
         self, request: web.BaseRequest, guest: GuestEntry, method: str, path: str, target: str
@@ -119,6 +123,18 @@ class Metadata:
                     complain(str(error))
                     return None
             await asyncio.sleep(_RETRY_SECONDS)
+
+
+def _with_kms_host(document: Document) -> Document:
+    """cloudbase-init prefers the instance's own property of this name."""
+    if not isinstance(meta_data := json.loads(_decoded(document)), dict):
+        raise ValueError("not an object")
+    return _with_body(document, json.dumps({"kms_host": f"{METADATA_V4}:{KMS_PORT}"} | meta_data).encode())
+
+
+def _with_body(document: Document, body: bytes) -> Document:
+    stale = ("content-encoding", "etag", "content-md5")
+    return replace(document, body=body, headers=tuple(h for h in document.headers if h[0].lower() not in stale))
 
 
 def _decoded(document: Document) -> bytes:

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import msgspec
 
+from doorstep.common.contracts.grants import is_granted
 from doorstep.common.contracts.table import ChannelEntry, GuestEntry, ResponderSettings, TrunksDocument, Update
 
 Entry = TypeVar("Entry")
@@ -62,6 +63,10 @@ class LiveTable:
             self.wake(topic)
         for observer in self.observers if topics else ():
             observer()
+
+    def has_kms(self, guest: GuestEntry) -> bool:
+        announced = (listener for listener, each in self.channels.items() if each.announces == "kms")
+        return any(is_granted(self.grants, listener, guest) for listener in announced)
 
     def share_of(self, key: str) -> str:
         """A table that the first release wrote has no shares, and there each port has its own."""

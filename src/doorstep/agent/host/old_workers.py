@@ -67,7 +67,7 @@ class OldWorkers:
         self._held = {worker: each for worker, each in self._held.items() if worker == processes.current} | held
         self._ending.intersection_update(processes.old)
         # The master lists the newest first.
-        shares = {worker: {key.partition("/")[0] for key in each} for worker, each in reversed(held.items())}
+        shares = {worker: {re.split("[./]", key)[0] for key in each} for worker, each in reversed(held.items())}
         for worker in workers_to_end({worker: each for worker, each in shares.items() if worker not in self._ending}):
             LOG.warning("cutting the connections of HAProxy worker %d: too many old workers are kept alive", worker)
             self._ending.add(worker)
@@ -81,7 +81,7 @@ class OldWorkers:
         found: Counter[str] = Counter()
         for table in (METADATA_TABLE, CHANNELS_TABLE):
             listing = self._master.ask(f"show table {table} data.conn_cur gt 0", worker)
-            for share, count in re.findall(r" key=([0-9a-f]+) .*conn_cur=(\d+)", listing):
+            for share, count in re.findall(r" key=([0-9a-f.]+) .*conn_cur=(\d+)", listing):
                 found[f"{share}/{table}"] = int(count)
         return found
 

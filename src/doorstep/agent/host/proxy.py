@@ -153,6 +153,12 @@ class Proxy:
             gone = [key for key in self.master.keys(worker, paths.SLOTS_MAP) if slot_of(key) in slots]
             self.master.edit_map(worker, paths.SLOTS_MAP, dict.fromkeys(gone, ""), {})
 
+    def listeners_in_use(self) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for worker in set(self._processes().workers) - self._silent if self.daemon.is_running() else ():
+            found |= self.master.listeners_in_use(worker)
+        return found
+
     def end_sessions(self, peers: Sequence[tuple[str, int]]) -> None:
         for worker in set(self._processes().workers) - self._silent:
             self.master.end_sessions(worker, peers)

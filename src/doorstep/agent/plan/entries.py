@@ -8,7 +8,7 @@ from doorstep.agent.snapshot import Port, TrunkParent
 from doorstep.common.contracts.guards import PortPolicy, settings_of
 from doorstep.common.contracts.identity import MapEntry, Route, signature
 from doorstep.common.contracts.table import GuestEntry, SubportEntry, TrunkDetails, TrunkEntry, TrunksDocument
-from doorstep.common.model.addresses import alias_prefix, slot_prefix
+from doorstep.common.model.addresses import alias_prefix, link_local_of, slot_prefix
 
 
 def guest_key(slots: Sequence[Slot]) -> str:
@@ -49,15 +49,16 @@ def guest_entry(
         token_keys=token_keys,
         policy=policy.policy,
         window_end=policy.window_end,
+        link_local=link_local_of(port.mac),
         is_own_nic=bool(port.confirmed_instance_id and port.interface and not port.parent_port_id),
     )
 
 
-def route_of(guest: GuestEntry, has_trunks: bool, audit: bool) -> Route:
+def route_of(guest: GuestEntry, has_additions: bool, audit: bool) -> Route:
     """A guest with no instance has no signature, and one has two while the shared secret is being rotated."""
     if audit or settings_of(guest.policy) or len(guest.signatures) != 1:
         return Route.RESPONDER
-    return Route.WITH_TRUNKS if has_trunks else Route.DIRECT
+    return Route.WITH_TRUNKS if has_additions else Route.DIRECT
 
 
 def map_entries(port: Port, slots: Sequence[Slot], has_aliases: bool, route: Route, signed: str) -> dict[str, str]:

@@ -10,6 +10,7 @@ from doorstep.agent.plan.flows import steering
 from doorstep.agent.plan.flows.direct import gateway_flows, network_flows
 from doorstep.agent.plan.flows.hops import hop_flows
 from doorstep.agent.plan.flows.indirect import stage_flows
+from doorstep.agent.plan.flows.refusals import refusal_flows, reset_flows
 from doorstep.agent.plan.flows.syntax import SHARED, Flow, FlowGroups
 from doorstep.agent.plan.haproxy.config import ProxyConfig, proxy_config
 from doorstep.agent.plan.haproxy.syntax import Environment
@@ -17,9 +18,10 @@ from doorstep.agent.plan.ports import PlannedPorts, PortPlan, plan_ports
 from doorstep.agent.plan.slots import SlotPool
 from doorstep.agent.snapshot import Services, Skipped, Snapshot
 from doorstep.common.contracts.devices import GATEWAY_PORT, Attachment, MetadataPort, SwitchPort
-from doorstep.common.contracts.grants import listeners_in
 from doorstep.common.contracts.table import ResponderSettings, Table
+from doorstep.common.contracts.troubles import Trouble
 from doorstep.common.model.cache import PortCache
+from doorstep.common.model.channels import EVERYONE
 from doorstep.common.model.switch import Switch
 
 
@@ -38,6 +40,7 @@ class Plan(Struct, frozen=True):
     table: Table
     # A local guest may use the channels with these listeners.
     used_channels: frozenset[str]
+    clashes: tuple[Trouble, ...]
     flows: FlowGroups
     # These are the flows on guests' own bridges, by bridge.
     steering: Mapping[str, FlowGroups]
@@ -46,20 +49,19 @@ class Plan(Struct, frozen=True):
 def plan_host(
     snapshot: Snapshot, switch: Switch, services: Services, environment: Environment, slots: SlotPool, cache: PortCache
 ) -> Plan:
-    planned = plan_ports(snapshot, switch, services.settings, slots, cache)
+    planned = plan_ports(snapshot, switch, services, slots, cache)
     ports = planned.ports.values()
     attachments = {each.attachment for each in ports}
     attachments.update(wiring.attachment_for(each, switch.integration_bridge) for each in snapshot.awaited)
-    tenants = {(each.port.network_id, each.port.project_id, each.port.api_channels) for each in ports}
-    grants = cache.get(SHARED, listeners.grants, services.listeners, tenants)
-    used_channels = cache.get(SHARED, listeners_in, grants) if ports else frozenset[str]()
+    grants, used_channels = planned.access.grants, planned.access.used
     channels = cache.get(SHARED, listeners.channel_entries, services.listeners, used_channels)
-    grants_map = cache.get(SHARED, listeners.grants_map, grants, channels, used_channels)
+    grants_map = cache.get(SHARED, listeners.grants_map, planned.access, services.settings.aliases)
     proxy, responder_settings = cache.get(SHARED, _plan_services, services, environment)
     flows = {port_id: each.flows for port_id, each in planned.ports.items()}
     if (gateway := switch.own_interfaces.get(GATEWAY_PORT)) and gateway.is_open and gateway.ofport:
         flows[SHARED] = cache.get(SHARED, _shared_flows, gateway.ofport)
         flows |= _network_flows(planned, switch, gateway.ofport, cache)
+        flows[" refusals"] = _refusals(planned, snapshot.down, gateway.ofport)
     cache.end_pass()
     return Plan(
         ports=planned.ports,
@@ -74,13 +76,24 @@ def plan_host(
         grants_map=grants_map,
         table=Table(responder_settings, {each.key: each.entry for each in ports}, planned.trunks, channels, grants),
         used_channels=used_channels,
+        clashes=planned.access.clashes,
         flows=flows,
         steering=_steering(planned, attachments, switch),
     )
 
 
 def _shared_flows(gateway: int) -> tuple[Flow, ...]:
-    return gateway_flows(gateway) + stage_flows(gateway) + tuple(hop_flows(gateway))
+    return gateway_flows(gateway) + stage_flows(gateway) + (*hop_flows(gateway), *reset_flows(gateway))
+
+
+def _refusals(planned: PlannedPorts, down: Set[str], gateway: int) -> tuple[Flow, ...]:
+    slots: dict[str, list[int | None]] = defaultdict(list, {EVERYONE: [None]})
+    for each in planned.ports.values() if down else ():
+        slots[each.port.audience].append(each.slots[0].number)
+    closed = listeners.closed_ports(planned.access, down)
+    return tuple(
+        flow for audience, port in closed for slot in slots[audience] for flow in refusal_flows(gateway, port, slot)
+    )
 
 
 def _network_flows(planned: PlannedPorts, switch: Switch, gateway: int, cache: PortCache) -> FlowGroups:
@@ -127,6 +140,7 @@ def _plan_services(services: Services, environment: Environment) -> tuple[ProxyC
         nova_seconds=settings.timeouts.server,
         aliases=settings.aliases,
         audit=settings.audit,
+        has_resolver=any(each.channel.protocol == "dns" for each in services.listeners),
         tokens_per_minute=settings.issuer.tokens_per_minute if settings.issuer else None,
     )
     return proxy_config(services, environment), responder_settings

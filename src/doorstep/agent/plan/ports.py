@@ -7,20 +7,20 @@ from itertools import chain
 from msgspec import Struct
 from msgspec.structs import replace
 
-from doorstep.agent.plan import entries, policies, shares, wiring
+from doorstep.agent.plan import audiences, entries, listeners, policies, shares, wiring
 from doorstep.agent.plan.flows import steering
 from doorstep.agent.plan.flows.direct import link_of, port_flows
 from doorstep.agent.plan.flows.indirect import indirect_flows
-from doorstep.agent.plan.flows.syntax import Flow
+from doorstep.agent.plan.flows.syntax import SHARED, Flow
 from doorstep.agent.plan.nics import Claim, Nic, claim_of, plan_nics
 from doorstep.agent.plan.slots import Slot, SlotPool, owners_of
-from doorstep.agent.snapshot import Port, Skipped, Snapshot, TrunkParent, vm_key
-from doorstep.common.config.settings import Settings
+from doorstep.agent.snapshot import Port, Services, Skipped, Snapshot, TrunkParent, vm_key
 from doorstep.common.contracts.devices import GATEWAY_PORT, Attachment, BridgePort
 from doorstep.common.contracts.guards import PortPolicy
 from doorstep.common.contracts.table import GuestEntry, TrunksDocument
 from doorstep.common.model.addresses import USUAL_MTU, slot_prefix
 from doorstep.common.model.cache import PortCache
+from doorstep.common.model.channels import EVERYONE
 from doorstep.common.model.switch import Switch
 from doorstep.common.model.vm_policy import Layers
 
@@ -49,6 +49,7 @@ class PlannedPorts(Struct, frozen=True):
     slots: SlotPool
     # These are by VM.
     trunks: Mapping[str, TrunksDocument]
+    access: listeners.Access
 
 
 class _Needs(Struct, frozen=True):
@@ -62,17 +63,23 @@ class _Needs(Struct, frozen=True):
     as_parent: TrunkParent | None
     # The port has the policy and the boot window of this VM.
     guarded_as: str
+    audience: tuple[str, audiences.Audience]
 
 
 def plan_ports(
-    snapshot: Snapshot, switch: Switch, settings: Settings, pool: SlotPool, cache: PortCache
+    snapshot: Snapshot, switch: Switch, services: Services, pool: SlotPool, cache: PortCache
 ) -> PlannedPorts:
+    settings = services.settings
     ports, skipped = _admit(snapshot.ports, settings.subports_inherit)
     if snapshot.is_stale:
         skipped |= {port.port_id: port.skipped(_UNVOUCHED) for port in ports if port.rests_on_southbound}
         ports = [port for port in ports if not port.rests_on_southbound]
     bridge, secrets = switch.integration_bridge, settings.nova.secrets
-    needs = [cache.get(port.port_id, _needs, port, shares.holder_of(port, snapshot.ports), bridge) for port in ports]
+    others = audiences.other_networks(ports).get
+    needs = [
+        cache.get(port.port_id, _needs, port, shares.holder_of(port, snapshot.ports), others(port.port_id, ()), bridge)
+        for port in ports
+    ]
     if refused := shares.over_their_share([(each.port, each.owners.values()) for each in needs], pool.assigned):
         skipped |= {port.port_id: port.skipped(shares.OVER_SHARE) for port in ports if port.port_id in refused}
         needs = [each for each in needs if each.port.port_id not in refused]
@@ -88,6 +95,8 @@ def plan_ports(
     ofport = {name: each.ofport for name, each in switch.own_interfaces.items() if each.is_open}.get
     host, boots = policies.host_policy(settings, snapshot.remembered.token_secret), snapshot.remembered.boots
     layers = policies.layers_by_vm([each.nic for each in snapshot.ports.values()])
+    access = cache.get(SHARED, listeners.access, services.listeners, dict([each.audience for each in needs]))
+    with_kms = {key for key, own in access.channels.items() if any(each.channel.announces == "kms" for each in own)}
     plans, nics = {}, plan_nics([each.claim for each in needs])
     for each in needs:
         port_id, numbers = each.port.port_id, tuple(map(pool.assigned.get, each.owners.values()))
@@ -97,10 +106,11 @@ def plan_ports(
         else:
             ofports = ofport(each.attachment.outer), ofport(each.attachment.inner), ofport(GATEWAY_PORT)
             guards = host, layers.get(each.guarded_as, ()), boots.get(each.guarded_as)
+            has_additions = each.vm in trunks or EVERYONE in with_kms or each.audience[0] in with_kms
             plans[port_id] = cache.get(
-                port_id, _plan_port, each, nics[port_id], numbers, ofports, each.vm in trunks, secrets, guards
+                port_id, _plan_port, each, nics[port_id], numbers, ofports, has_additions, secrets, guards
             )
-    return PlannedPorts(plans, skipped, pool, trunks)
+    return PlannedPorts(plans, skipped, pool, trunks, access)
 
 
 def _admit(known: Mapping[str, Port | Skipped], subports_inherit: bool) -> tuple[list[Port], dict[str, Skipped]]:
@@ -124,11 +134,14 @@ def _identity_giver(parent: Port | Skipped | None) -> Port | TrunkParent | None:
     return parent.as_parent if isinstance(parent, Skipped) else parent
 
 
-def _needs(port: Port, holder: str, integration_bridge: str) -> _Needs:
-    port = shares.with_share(port, holder)
+def _needs(port: Port, holder: str, others: tuple[audiences.Network, ...], integration_bridge: str) -> _Needs:
+    port = replace(shares.with_share(port, holder), other_networks=audiences.digest(others))
+    audience = port.audience, audiences.Audience(port.project_id, ((port.network_id, port.api_channels), *others))
     attachment = wiring.attachment_for(port.ingress, integration_bridge)
     guarded_as = vm_key(port.project_id, port.instance_id)
-    return _Needs(port, owners_of(port), attachment, entries.vm_of(port), claim_of(port), port.as_parent, guarded_as)
+    return _Needs(
+        port, owners_of(port), attachment, entries.vm_of(port), claim_of(port), port.as_parent, guarded_as, audience
+    )
 
 
 def _plan_port(
@@ -136,7 +149,7 @@ def _plan_port(
     nic: Nic,
     numbers: tuple[int | None, ...],
     ofports: tuple[int | None, ...],
-    has_trunks: bool,
+    has_additions: bool,
     secrets: tuple[str, ...],
     guards: tuple[policies.HostPolicy, tuple[Layers, ...], int | None],
 ) -> PortPlan:
@@ -156,7 +169,7 @@ def _plan_port(
     mtu = port.mtu or USUAL_MTU
     host, policy = guards[0], policies.port_policy(port, *guards)
     entry = entries.guest_entry(port, slots, secrets, policy, policies.token_keys(port, host.token_secrets))
-    route = entries.route_of(entry, has_trunks, host.audit)
+    route = entries.route_of(entry, has_additions, host.audit)
     return PortPlan(
         port=port,
         slots=slots,

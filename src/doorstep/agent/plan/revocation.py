@@ -1,10 +1,11 @@
 """Find which of the gateway's connections a plan no longer allows."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from doorstep.agent.plan.host import Plan
-from doorstep.common.contracts.grants import is_granted
+from doorstep.common.contracts.grants import is_granted, kind_at
+from doorstep.common.model.channels import EVERYONE, METADATA_PORT
 
 
 class Connection(NamedTuple):
@@ -16,22 +17,24 @@ class Connection(NamedTuple):
     is_open: bool
 
 
-def forbidden(connections: Iterable[Connection], plan: Plan) -> list[Connection]:
+def has_narrowed(before: Plan, after: Plan) -> bool:
+    """Say whether a guest may have lost a channel."""
+    if not before.table.grants.keys() <= after.table.grants.keys():
+        return True
+    changed = ((each, now) for key, each in before.ports.items() if (now := after.ports.get(key, each)) is not each)
+    return before.services is not after.services or any(a.port.audience != b.port.audience for a, b in changed)
+
+
+def forbidden(connections: Iterable[Connection], plan: Plan, listeners: Mapping[str, str]) -> list[Connection]:
+    """Channels share ports, so `listeners` says which one each PEER:PORT is using now, if any."""
     guests = {slot.number: each.port for each in plan.ports.values() for slot in each.slots}
-    listeners = _by_tcp_port(plan)
 
     def is_allowed(connection: Connection) -> bool:
-        guest, listener = guests.get(connection.slot), listeners.get(connection.port, "")
-        return guest is not None and (connection.port == 80 or is_granted(plan.table.grants, listener, guest))
+        if (guest := guests.get(connection.slot)) is None:
+            return False
+        listener = listeners.get(f"{connection.peer}:{connection.peer_port}")
+        kinds = (kind_at(connection.port, audience) for audience in (guest.audience, EVERYONE))
+        has_port = connection.port == METADATA_PORT or any(map(plan.grants_map.__contains__, kinds))
+        return has_port and (listener is None or is_granted(plan.table.grants, listener, guest))
 
     return [each for each in connections if each.is_open and not is_allowed(each)]
-
-
-def reassigned_ports(before: Plan, after: Plan) -> set[int]:
-    """Return the TCP ports that have passed from one channel to another."""
-    old, new = _by_tcp_port(before), _by_tcp_port(after)
-    return {port for port in old.keys() & new.keys() if old[port] != new[port]}
-
-
-def _by_tcp_port(plan: Plan) -> dict[int, str]:
-    return {each.port: listener for listener, each in plan.table.channels.items() if each.protocol != "udp"}

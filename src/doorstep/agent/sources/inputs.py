@@ -5,7 +5,7 @@ Each of them changes without a restart, and a bad change leaves the last good va
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from doorstep.agent.snapshot import Listener, Pin, Servers, Services
@@ -56,7 +56,6 @@ class Inputs:
         self._api: tuple[str | None, Mapping[str, Channel], list[Trouble]] = None, {}, []
         self._chosen_from: tuple[object, ...] = ()
         self._channels: list[tuple[Channel, bool]] = []
-        self._clashes: list[Trouble] = []
         self._own_names: list[str] = []
         self._channel_names: list[list[str]] = []
         self._secret_paths = credentials.nova_paths(settings.nova)
@@ -134,13 +133,11 @@ class Inputs:
 
     def _choose_channels(self) -> None:
         settings = self.settings
-        from_api, clashes = _without_clashes(self._file.channels, self._api[1].values())
         self._channels = [
             *((each, False) for each in self._file.channels),
-            *((each, True) for each in from_api),
+            *((each, True) for each in self._api[1].values()),
         ]
-        self._channels.sort(key=lambda pair: pair[0].socket)
-        self._clashes = clashes
+        self._channels.sort(key=lambda pair: (pair[0].transport, pair[0].port, pair[1], pair[0].id))
         self._own_names = [each.host for each in (*self._nova_endpoints(), *self._issuer_endpoints()) if each.is_name]
         self._channel_names = [
             [each.host for each in channel.backends if each.is_name] for channel, _ in self._channels
@@ -157,7 +154,7 @@ class Inputs:
         return (self.settings.issuer.endpoint,) if self.settings.issuer else ()
 
     def _build(self) -> Services:
-        troubles = [*filter(None, [self._config_trouble]), *self._api[2], *self._clashes]
+        troubles = [*filter(None, [self._config_trouble]), *self._api[2]]
         if self._file.refusal:
             troubles.append(Trouble(Code.CHANNELS_FILE_REFUSED, self._file.refusal))
         try:
@@ -209,21 +206,6 @@ class Inputs:
             servers = _servers_of(channel.backends, self._addresses)
             listeners.append(Listener(channel, from_api, self._credentials[key], servers))
         return tuple(listeners)
-
-
-def _without_clashes(from_file: Sequence[Channel], from_api: Iterable[Channel]) -> tuple[list[Channel], list[Trouble]]:
-    """Return the API channels that can be served, and why each other cannot. The host's own file wins."""
-    taken = {channel.socket: f"channel {channel.name!r} of channels_file" for channel in from_file}
-    kept, clashes = [], []
-    for channel in sorted(from_api, key=lambda each: each.id):
-        if holder := taken.get(channel.socket):
-            socket = f"{channel.transport.upper()} port {channel.port}"
-            message = f"API channel {channel.name!r} is not served here: {holder} has {socket}"
-            clashes.append(Trouble(Code.CHANNEL_CLASH, message, channel.name))
-        else:
-            taken[channel.socket] = f"API channel {channel.name!r}"
-            kept.append(channel)
-    return kept, clashes
 
 
 def _servers_of(endpoints: Iterable[Endpoint], addresses: Addresses) -> Servers:

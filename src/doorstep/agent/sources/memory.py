@@ -80,7 +80,8 @@ class Memory:
         else:
             self._processes, self._look_at, self._look_until = {}, 0.0, 0.0
         news = {key: _uptime_at(at) for key, at in snapshot.carried.items() if self._carried.get(key) != at}
-        self._carried = {key: at for key, at in snapshot.carried.items() if key in found}
+        plugged = {nic.port_id for nic in nics if nic.port_id in found} if snapshot.carried else ()
+        self._carried = {key: at for key, at in snapshot.carried.items() if key in plugged}
         for nic in (each for each in nics if each.port_id in found) if self._processes or news else ():
             process = self._processes.get(nic.instance_id)
             found[nic.port_id] = boots.corrected(found[nic.port_id], process, news.get(nic.port_id))

@@ -29,9 +29,8 @@ def check(rundir: Path, port: PlannedPort) -> None:
         )
     if Drop.FOREIGN_MAC in fates:
         raise BrokenError(
-            f"{_LATELY}, datagrams were dropped, since they did not come with their port's own MAC and address",
-            f"have the guest send UDP from {port.mac}, and not through a router; or find the neighbour that uses "
-            "this address",
+            f"{_LATELY}, datagrams were dropped, since another VM sent them from this port's address",
+            "find the neighbour that uses this address",
         )
     if Drop.VLAN_TAG in fates:
         raise BrokenError(

@@ -19,6 +19,7 @@ from doorstep.common.contracts.lease import exemption
 from doorstep.common.contracts.report import ChannelReport, PlannedPort, Report, SkippedPort
 from doorstep.common.errors import HostError, InputError
 from doorstep.common.model import text
+from doorstep.common.model.addresses import METADATA_V4
 from doorstep.common.model.switch import Interface, Switch
 from doorstep.health import backends, issuer, nova, probe
 from doorstep.health.nova_client import NovaClient
@@ -64,7 +65,7 @@ def steps(
     settings: Settings, switch: Switch, report: Report, port: PlannedPort | SkippedPort, channel_name: str | None
 ) -> Iterator[Step]:
     """Yield each step up to the first that is broken."""
-    channel = _channel_named(report, channel_name) if channel_name else None
+    channel = _channel_named(report, channel_name, port) if channel_name else None
     if isinstance(port, PlannedPort):
         checks = _Trace(settings, switch, report, port, channel).checks()
     else:
@@ -119,7 +120,7 @@ class _Trace:
         self._settings, self._switch, self._report, self._port, self._channel = settings, switch, report, port, channel
         self._directory = StateDirectory(settings.state_path)
         self._master = Master(self._directory)
-        self._is_udp = channel is not None and channel.protocol == "udp"
+        self._is_udp = channel is not None and channel.protocol in ("udp", "dns")
         self._service = "udp" if self._is_udp else "tcp", channel.port if channel else 80
         # The `slot` step sets this.
         self._entry: MapEntry
@@ -145,6 +146,8 @@ class _Trace:
             yield "policy", lambda: policy.check(self._settings.ovs_rundir, port, self._entry)
         if channel := self._channel:
             yield "grant", lambda: self._grant(channel)
+            if channel.served_names:
+                yield "name", self._resolver
             yield "backends", lambda: self._backends(channel)
         elif self._settings.metadata_dir:
             yield "metadata_dir", self._folder
@@ -226,13 +229,24 @@ class _Trace:
         grants = grants_for(channel.listener, self._port)
         if not self._is_udp and not any(self._look_up(paths.GRANTS_MAP, grant) for grant in grants):
             raise BrokenError("HAProxy does not have the grant", SEE_AGENT)
-        return f"channel {channel.name} is open to this port"
+        names = f", as {', '.join(channel.served_names)}" if channel.served_names else ""
+        announced = channel.announces and f", and announced as its {channel.announces}"
+        return f"channel {channel.name} is open to this port{names}{announced}"
+
+    def _resolver(self) -> str:
+        if resolver := next(
+            (c for c in self._report.channels if c.protocol == "dns" and c.is_open_to(self._port)), None
+        ):
+            return f"channel {resolver.name} answers these names with {METADATA_V4}"
+        return f"no dns channel is open to this port, so the guest itself must resolve these names to {METADATA_V4}"
 
     def _backends(self, channel: ChannelReport) -> str:
         if self._is_udp:
             servers = backends.of_channel(channel, (), responder_control.counters(self._directory))
         else:
             servers = backends.of_channel(channel, self._master.statistics(), None)
+        if channel.protocol == "dns" and not (servers or channel.names):
+            return "none, so it answers only the names of channels"
         if backends.are_all_down(servers):
             remedy = "start a backend, and check that this host can resolve and reach it"
             raise BrokenError(backends.describe(servers) or "no backend has an address", remedy)
@@ -282,8 +296,15 @@ class _Trace:
         return f"accepts the signature and knows the instance ({backends.describe(servers)})"
 
 
-def _channel_named(report: Report, name: str) -> ChannelReport:
-    channels = {each.name: each for each in report.channels}
+def _channel_named(report: Report, name: str, port: PlannedPort | SkippedPort) -> ChannelReport:
+    """The name may be a channel's own, or one that it serves. Of several, that which is open to the port counts."""
+    ranked = sorted(report.channels, key=lambda each: isinstance(port, PlannedPort) and each.is_open_to(port))
+    channels, folded = {each.name: each for each in ranked}, name.strip().lower().removesuffix(".")
+    serving = [
+        each for wanted in (f"*.{folded.partition('.')[2]}", folded) for each in ranked if wanted in each.served_names
+    ]
+    if serving and name not in channels:
+        return serving[-1]
     if name not in channels:
         if cause := next((each.message for each in report.troubles if each.subject == name), None):
             raise InputError(cause)

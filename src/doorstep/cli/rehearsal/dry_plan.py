@@ -9,12 +9,13 @@ from msgspec import Struct
 from doorstep.agent.plan.ports import plan_ports
 from doorstep.agent.plan.slots import SlotPool
 from doorstep.agent.plan.unserved import unserved_guests
-from doorstep.agent.snapshot import Port, Skipped, Snapshot
+from doorstep.agent.snapshot import Port, Services, Skipped, Snapshot
 from doorstep.agent.sources.ovn.source import OvnSource
 from doorstep.agent.sources.ovs import OvsSource
 from doorstep.common.config.settings import Settings
 from doorstep.common.errors import HostError
 from doorstep.common.model.cache import PortCache
+from doorstep.common.model.channels import Credentials
 from doorstep.common.model.switch import Switch
 from doorstep.hypervisor.ovsdb import internals, southbound
 from doorstep.hypervisor.ovsdb.local import LocalDatabase
@@ -33,7 +34,7 @@ def dry_plan(settings: Settings) -> DryPlan:
     switch = LocalDatabase(settings.ovsdb).connect()
     driver = settings.driver or switch.default_driver
     snapshot = _from_southbound(settings, switch) if driver == "ovn" else OvsSource().snapshot(switch)
-    planned = plan_ports(snapshot, switch, settings, SlotPool({}), PortCache())
+    planned = plan_ports(snapshot, switch, Services(settings, (), Credentials(), ()), SlotPool({}), PortCache())
     skipped = {**unserved_guests(planned.ports, planned.skipped, switch, driver), **planned.skipped}
     return DryPlan(driver, switch, [each.port for each in planned.ports.values()], list(skipped.values()))
 

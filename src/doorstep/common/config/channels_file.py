@@ -4,8 +4,8 @@ from pathlib import Path
 
 from doorstep.common.config import files
 from doorstep.common.errors import InputError
-from doorstep.common.model import text, toml
-from doorstep.common.model.channels import MAX_CHANNELS, Channel, ChannelError, parse_channel
+from doorstep.common.model import clashes, text, toml
+from doorstep.common.model.channels import MAX_CHANNELS, MAX_PORTS, Channel, ChannelError, parse_channel
 
 MAX_BYTES = 4 * 2**20
 
@@ -37,13 +37,15 @@ def parse_channels_file(data: bytes) -> tuple[Channel, ...]:
         tables += value.items()
     if len(tables) > MAX_CHANNELS:
         raise InputError(f"{len(tables)} channels are defined; the limit is {MAX_CHANNELS}")
-    by_socket: dict[tuple[str, int], Channel] = {}
+    channels: dict[str, Channel] = {}
     for name, table in tables:
         if not isinstance(table, dict):
             raise InputError(f"{text.shown(name)} is not a table; write each channel as [channels.NAME]")
-        channel = parse_channel(name.strip(), table)
-        other = by_socket.setdefault(channel.socket, channel)
-        if other is not channel:
-            taken = f"{channel.transport.upper()} port {channel.port} is taken by channel {other.name!r}"
-            raise ChannelError(channel.name, "port", taken)
-    return tuple(by_socket.values())
+        if name.strip() in channels:
+            raise InputError(f"channel {text.shown(name)} is given twice")
+        channels[name.strip()] = parse_channel(name.strip(), table)
+    if len({socket for each in channels.values() for socket in each.sockets}) > MAX_PORTS:
+        raise InputError(f"the channels have more than {MAX_PORTS} ports together")
+    for channel, other, wanted in clashes.in_file(list(channels.values())):
+        raise ChannelError(channel.name, "port", f"{wanted} is taken by channel {other.name!r}, for the same guests")
+    return tuple(channels.values())

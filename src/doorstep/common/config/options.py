@@ -87,10 +87,14 @@ OPTIONS: dict[str, list[Any]] = {
         _count("requests_per_second", 100, "Metadata requests a second for each VM. 0 is unlimited."),
         _count("connections_per_port", 128, "Metadata connections for each VM. 0 is unlimited."),
         _count("long_polls_per_port", 16, "Waiting requests for each VM. 0 is unlimited."),
-        _count("channel_connections_per_port", 256, "Channel connections for each VM. 0 is unlimited."),
-        _count("channel_connections_per_second", 100, "New channel connections a second for each VM. 0 is unlimited."),
+        _count("channel_connections_per_port", 1024, "Connections for each VM and channel port. 0 is unlimited."),
+        _count(
+            "channel_connections_per_second", 200, "New ones a second for each VM and channel port. 0 is unlimited."
+        ),
         _count("access_log_lines_per_second", 10, "Lines of the access log a second for each VM. 0 is unlimited."),
-        _count("udp_flows_per_port", 128, "UDP flows for each VM. A new one replaces the idlest.", least=1),
+        _count(
+            "udp_flows_per_port", 1024, "UDP flows for each VM and channel. A new one replaces the idlest.", least=1
+        ),
         _count(
             "max_connections",
             16384,
@@ -119,7 +123,7 @@ OPTIONS: dict[str, list[Any]] = {
             default="127.0.0.1:9469",
             help="HOST:PORT for Prometheus metrics. Empty turns them off.",
         ),
-        cfg.StrOpt("access_log", help="A file that gets one line for each request and TCP connection."),
+        cfg.StrOpt("access_log", help="A file that gets one line for each request, TCP connection and UDP flow."),
         cfg.StrOpt(
             "ovs_rundir",
             help="Holds the bridges' OpenFlow sockets. If unset: $OVS_RUNDIR, the folder of "

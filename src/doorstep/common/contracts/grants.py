@@ -1,4 +1,4 @@
-"""A grant opens one channel to the guests of one network and project, or to all guests.
+"""A grant opens one channel to an audience, or to all guests. An audience is the guests that have the same channels.
 
 The agent works the grants out. HAProxy, the responder and every report only look them up.
 """
@@ -6,14 +6,14 @@ The agent works the grants out. HAProxy, the responder and every report only loo
 from collections.abc import Container, Iterable, Mapping, Set
 
 from doorstep.common.contracts.identity import Identity
+from doorstep.common.model.channels import EVERYONE
+
+# A name that no channel may take on port 80 has this in place of a listener.
+NO_CHANNEL = "-"
 
 
-def grant_to_all(listener: str) -> str:
-    return f"{listener}/*"
-
-
-def grant_to(listener: str, network_id: str, project_id: str) -> str:
-    return f"{listener}/{network_id}/{project_id}"
+def grant_to(listener: str, audience: str) -> str:
+    return f"{listener}/{audience}"
 
 
 def checked(listener: str) -> str:
@@ -21,9 +21,19 @@ def checked(listener: str) -> str:
     return f"checked/{listener}"
 
 
+def kind_at(port: int, audience: str) -> str:
+    """The map says under this key what the audience speaks on a TCP port: http, tcp, or tls if a name decides."""
+    return f"{port}/{audience}"
+
+
+def route_at(port: int, audience: str, name: str) -> str:
+    """The map has a listener under this key. A channel with no names has the empty one."""
+    return f"{port}/{audience}/{name}"
+
+
 def grants_for(listener: str, guest: Identity) -> tuple[str, str]:
     """Return the grants of which either would open the channel to the guest."""
-    return grant_to_all(listener), grant_to(listener, guest.network_id, guest.project_id)
+    return grant_to(listener, EVERYONE), grant_to(listener, guest.audience)
 
 
 def is_granted(grants: Container[str], listener: str, guest: Identity) -> bool:
@@ -35,10 +45,6 @@ def by_listener(grants: Iterable[str]) -> dict[str, list[str]]:
     for grant in grants:
         found.setdefault(grant.partition("/")[0], []).append(grant)
     return found
-
-
-def listeners_in(grants: Iterable[str]) -> frozenset[str]:
-    return frozenset(by_listener(grants))
 
 
 def without(grants: Mapping[str, str], listeners: Set[str]) -> dict[str, str]:

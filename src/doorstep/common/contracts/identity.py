@@ -22,6 +22,12 @@ class Identity(Struct, frozen=True, kw_only=True):
     vouched: bool = False
     # Limits count the ports of one VM together, under this key. The planner sets it.
     share: str = ""
+    # This stands for the networks of the VM's other NICs, whose channels the port has too. The planner sets it.
+    other_networks: str = ""
+
+    @property
+    def audience(self) -> str:
+        return f"{self.network_id}{self.other_networks}/{self.project_id}"
 
     @property
     def confirmed_instance_id(self) -> str:
@@ -45,7 +51,7 @@ class Route(StrEnum):
     """This says which of a guest's requests may take the short way to Nova."""
 
     DIRECT = "direct"
-    # All but the documents that list its trunks may.
+    # All but the documents that list its trunks, or name its KMS host, may.
     WITH_TRUNKS = "trunks"
     RESPONDER = "responder"
 
@@ -53,7 +59,7 @@ class Route(StrEnum):
 # The fields of a MapEntry have these places in the map.
 MAP_FIELDS = (
     *("route", "instance_id", "project_id", "signature", "key", "share"),
-    *("address", "network_id", "port_id", "proxy_identity", "confirmed_instance_id"),
+    *("address", "network_id", "port_id", "proxy_identity", "confirmed_instance_id", "audience"),
 )
 
 

@@ -32,6 +32,7 @@ NOVA_SOCKET = "nova.sock"
 PAUSE_SOCKET = "pause.sock"
 PROBE_SOCKET = "probe.sock"
 ISSUER_SOCKET = "issuer.sock"
+RESOLVER_SOCKET = "resolver.sock"
 
 # While `doorstep takeover` has this lock, the agent may start beside a stock agent.
 TAKEOVER_LOCK = "takeover"

@@ -24,6 +24,8 @@ class Register(StrEnum):
     FATE = "reg2"
     NIC = "reg3"
     SLOT = "reg4"
+    # This names the port that sent a frame with another port's address, if it is a local one.
+    IMPOSTOR = "reg5"
     OUTPUT = "reg6"
     VM = "metadata"
 
@@ -75,7 +77,7 @@ class Drop(IntEnum):
     UNKNOWN_PORT = 1
     # The frame came from a served port, but its address is not one of that VM's.
     FOREIGN_ADDRESS = 2
-    # The address is a port's, but this is neither TCP nor ICMP, and the MAC is not that port's.
+    # This is a datagram with one port's address and another VM's MAC, or is not TCP, UDP or ICMP at all.
     FOREIGN_MAC = 3
     VLAN_TAG = 4
 

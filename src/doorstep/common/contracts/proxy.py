@@ -5,7 +5,7 @@ from enum import StrEnum
 # Python reads the statistics of these sections of HAProxy's configuration.
 METADATA, NOVA, RESPONDER, ISSUER = "metadata", "nova", "responder", "issuer"
 FROM_RESPONDER, FROM_PROBES = "from_responder", "from_probes"
-METADATA_TABLE, CHANNELS_TABLE = "rate0", "channel_connections"
+METADATA_TABLE, CHANNELS_TABLE, USAGE_TABLE = "rate0", "channel_connections", "usage"
 
 # HAProxy tells the responder the guest's key and its own address. A question from one of the commands has no address.
 GUEST_HEADER, SOURCE_HEADER = "X-Doorstep-Guest", "X-Doorstep-Source"
@@ -63,6 +63,11 @@ class Resource(StrEnum):
 # HAProxy counts each of these in a variable of that name.
 LIMITED_BY_HAPROXY = Resource.CHANNEL_CONNECTIONS, Resource.BACKEND_PORTS
 COUNTERS = "delayed", "refused", "lease_waits", *LIMITED_BY_HAPROXY
+
+
+def frontend_of(port: int) -> str:
+    """A run of ports with the same channels has one frontend, named for its first."""
+    return f"port_{port}"
 
 
 def places_per_vm(nova_concurrency: int) -> int:

@@ -82,6 +82,10 @@ class ChannelReport(Struct, frozen=True):
     names: tuple[str, ...] = ()
     # Each opens it to every guest, or to a network and project that has a port here.
     grants: frozenset[str] = frozenset()
+    last_port: int | None = None
+    # Guests reach it by these names.
+    served_names: tuple[str, ...] = ()
+    announces: str = ""
 
     def is_open_to(self, guest: Identity) -> bool:
         return is_granted(self.grants, self.listener, guest)
@@ -129,7 +133,7 @@ def _migrate(document: Any) -> None:
     for port in document["ports"]:
         port.setdefault("kind", "planned" if "slots" in port else "skipped")
         for channel in map(channels.__getitem__, port.get("channels", ())):
-            grant = grant_to(channel["listener"], port["network_id"], port["project_id"])
+            grant = grant_to(channel["listener"], f"{port['network_id']}/{port['project_id']}")
             channel.setdefault("grants", []).append(grant)
     document["troubles"] = [each for each in document.get("troubles", ()) if each["code"] in set(Code)]
 

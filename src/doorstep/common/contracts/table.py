@@ -6,7 +6,7 @@ responder's next start. Readers ignore keys that they do not know.
 """
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import msgspec
 from msgspec import Struct, field
@@ -37,6 +37,7 @@ class ResponderSettings(Struct, frozen=True):
     audit: bool = False
     # This is None on a host with no issuer.
     tokens_per_minute: int | None = None
+    has_resolver: bool = False
 
 
 class GuestEntry(Identity, frozen=True, kw_only=True):
@@ -52,6 +53,8 @@ class GuestEntry(Identity, frozen=True, kw_only=True):
     window_end: int | None = None
     # The hypervisor vouches for the port, and it is no subport.
     is_own_nic: bool = False
+    # This address follows from the port's MAC.
+    link_local: str = ""
 
 
 class SubportEntry(Struct, frozen=True):
@@ -86,12 +89,20 @@ class ChannelEntry(Struct, frozen=True):
     protocol: str
     port: int
     description: str
-    # Only a UDP channel has the next four, since HAProxy carries the others.
+    # Only a `udp` or `dns` channel has any, since HAProxy carries the others.
     servers: tuple[tuple[str, int], ...] = ()
     proxy_protocol: bool = False
     idle_timeout: int = 0
     health_check_port: int | None = None
     needs_lease: bool = True
+    last_port: int | None = None
+    names: tuple[str, ...] = ()
+    balance: str = "instance"
+    announces: str = ""
+
+    @property
+    def ports(self) -> range:
+        return range(self.port, (self.last_port or self.port) + 1)
 
 
 class Table(Struct, frozen=True):
@@ -150,6 +161,13 @@ class UdpCounters(Struct, frozen=True):
     failure: str = ""
 
 
+class Usage(NamedTuple):
+    # These are TCP connections, HTTP requests or UDP flows.
+    connections: int = 0
+    from_guests: int = 0
+    to_guests: int = 0
+
+
 class Counters(Struct, frozen=True):
     """The responder answers each update with these."""
 
@@ -164,3 +182,5 @@ class Counters(Struct, frozen=True):
     refused: dict[str, int] = field(default_factory=dict)
     would_stop: dict[str, int] = field(default_factory=dict)
     lease_waits: int = 0
+    # These are by PROJECT/LISTENER.
+    usage: dict[str, Usage] = field(default_factory=dict)

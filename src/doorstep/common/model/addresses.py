@@ -21,6 +21,8 @@ NEXT_HOP_V4 = "240.0.255.254"
 NEXT_HOP_V6 = "fe80::1"
 # A request for metadata that a guest has forwarded once, twice or three times reaches the gateway at these addresses.
 FORWARDED_V4 = ("240.0.255.1", "240.0.255.2", "240.0.255.3")
+# A connection that is to be refused reaches the gateway at one of these.
+REFUSING_V4, REFUSING_V6 = "240.1.0.0/16", "fe80:1:3::/112"
 SLOT_COUNT = 65000
 # The MTU of the pool's route. A guest with another gets routes of its own.
 USUAL_MTU = 1500

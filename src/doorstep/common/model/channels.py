@@ -10,17 +10,22 @@ from doorstep.common.errors import InputError
 from doorstep.common.model import text
 from doorstep.common.model.text import shown
 
-PROTOCOLS = ("http", "tcp", "udp")
+PROTOCOLS = ("http", "tcp", "udp", "dns")
+BALANCES = ("instance", "first", "connection")
+METADATA_PORT, DNS_PORT, NTP_PORT, KMS_PORT = 80, 53, 123, 1688
 PLACEHOLDERS = ("instance_id", "project_id", "network_id", "port_id", "guest_address")
 EVERYONE = "*"
 
-MAX_CHANNELS = 1000
+MAX_CHANNELS, MAX_PORTS = 1000, 2000
 MAX_BACKENDS = 32
 MAX_HEADERS = 32
 MAX_HEADER_LENGTH = 1024
 MAX_GRANTS = 50_000
+MAX_NAMES, MAX_ALLOWED, MAX_RANGE = 64, 32, 100
 
-_DEFAULT_IDLE_TIMEOUT = {"http": 3600, "tcp": 86400, "udp": 30}
+_DEFAULT_IDLE_TIMEOUT = {"http": 3600, "tcp": 86400, "udp": 30, "dns": 30}
+_ANNOUNCED = {("dns", DNS_PORT): "resolver", ("udp", NTP_PORT): "time server", ("tcp", KMS_PORT): "kms"}
+_ALLOWED = re.compile(r"([A-Za-z]{1,20}) +(/[A-Za-z0-9/._~@:=+,{}-]{0,254})")
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
 _HOST_NAME = re.compile(r"([a-z0-9_]([a-z0-9_-]{0,61}[a-z0-9])?\.)*[a-z]([a-z0-9_-]{0,61}[a-z0-9])?\.?")
 _HEADER_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
@@ -45,6 +50,10 @@ class Endpoint:
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    def shifted_from(self, port: int) -> str:
+        """Write it as HAProxy takes a server whose port follows the one that the client came to."""
+        return f"{str(self).rpartition(':')[0]}:{self.port - port:+d}"
 
     @property
     def is_name(self) -> bool:
@@ -82,12 +91,21 @@ class Channel:
     health_check_port: int | None = None
     # Any project may open this channel of the API.
     shared: bool = False
+    balance: str = "instance"
+    tls_alpn: tuple[str, ...] = ()
+    names: tuple[str, ...] = ()
+    last_port: int | None = None
+    # Each is a method, a space and a path's prefix, which may hold placeholders.
+    allow: tuple[str, ...] = ()
+    announce: bool = False
 
     @property
     def needs_lease(self) -> bool:
         """A VM that is taken for another gains nothing where all may enter, and the backend is told nothing of it."""
         has_placeholder = any(part.kind == "placeholder" for _, parts in self.headers for part in parts)
-        names_caller = self.proxy_protocol or bool(self.signing_key) or has_placeholder
+        has_placeholder |= any("{" in each for each in self.allow)
+        # A resolver's answers show which channels the caller has.
+        names_caller = self.proxy_protocol or bool(self.signing_key) or has_placeholder or self.protocol == "dns"
         return names_caller or not (self.shared or EVERYONE in self.networks)
 
     @property
@@ -95,9 +113,22 @@ class Channel:
         return "udp" if self.protocol == "udp" else "tcp"
 
     @property
-    def socket(self) -> tuple[str, int]:
-        """No two channels can share this."""
-        return self.transport, self.port
+    def ports(self) -> range:
+        return range(self.port, (self.last_port or self.port) + 1)
+
+    @property
+    def tcp_ports(self) -> range:
+        return range(0) if self.protocol == "udp" else self.ports
+
+    @property
+    def sockets(self) -> list[tuple[str, int]]:
+        transports = ("udp", "tcp") if self.protocol == "dns" else (self.transport,)
+        return [(transport, port) for transport in transports for port in self.ports]
+
+    @property
+    def announces(self) -> str:
+        """Guests are told to use it as this, if anything."""
+        return _ANNOUNCED[self.protocol, self.port] if self.announce else ""
 
     @property
     def secret_names(self) -> frozenset[str]:
@@ -130,7 +161,14 @@ def parse_channel(name: str, table: Mapping[str, object], channel_id: str | None
                 values[key] = _KEYS[key](value)
             except InputError as error:
                 raise ChannelError(name, key, str(error)) from None
+    if values.get("protocol") == "dns":
+        values = {"port": DNS_PORT, "backends": (), **values}
+    if values.get("allow") == ():
+        raise ChannelError(name, "allow", "must not be empty; leave it out to allow everything")
     _check_together(name, values)
+    _check_ports(name, values)
+    if values.get("last_port") == values["port"]:
+        del values["last_port"]
     values.setdefault("idle_timeout", _DEFAULT_IDLE_TIMEOUT[values["protocol"]])
     if EVERYONE in values.get("projects", ()):
         values["networks"], values["projects"] = frozenset([EVERYONE]), frozenset()
@@ -169,19 +207,40 @@ def _check_together(name: str, values: Mapping[str, Any]) -> None:
         if key not in values:
             raise ChannelError(name, key, "is required")
     protocol = values["protocol"]
-    if protocol != "udp" and values["port"] == 80:
-        raise ChannelError(name, "port", "TCP port 80 is reserved for metadata")
+    if protocol != "dns" and not values["backends"]:
+        raise ChannelError(name, "backends", "must name at least one backend")
     for key, protocols in _ONLY_FOR.items():
         if values.get(key) and protocol not in protocols:
             raise ChannelError(name, key, f"applies to {' and '.join(protocols)} channels, not to {protocol}")
-    for key in ("tls_ca", "tls_client_cert", "tls_server_name"):
-        if key in values and not values.get("tls"):
+    if protocol == "tcp" and values.get("names") and values.get("tls"):
+        raise ChannelError(name, "tls", "cannot go with names, which leave the guest's own TLS whole")
+    for key in ("tls_ca", "tls_client_cert", "tls_server_name", "tls_alpn"):
+        if values.get(key) and not values.get("tls"):
             raise ChannelError(name, key, "needs tls = true")
     if values.get("tls") and "tls_server_name" not in values:
         for backend in values["backends"]:
             if not backend.is_name:
                 cause = f"is required to verify the certificate of {backend}, which is not a DNS name"
                 raise ChannelError(name, "tls_server_name", cause)
+
+
+def _check_ports(name: str, values: Mapping[str, Any]) -> None:
+    protocol, first = values["protocol"], values["port"]
+    more = values.get("last_port", first) - first
+    if not 0 <= more < MAX_RANGE:
+        raise ChannelError(name, "last_port", f"must be from port to {MAX_RANGE - 1} above it")
+    if any(backend.port + more > 65535 for backend in values["backends"]):
+        raise ChannelError(name, "last_port", "would take a backend's port past 65535")
+    if protocol == "dns" and first != DNS_PORT:
+        raise ChannelError(name, "port", f"must be {DNS_PORT} for a dns channel")
+    if (
+        protocol != "udp"
+        and first <= METADATA_PORT <= first + more
+        and not (protocol == "http" and values.get("names"))
+    ):
+        raise ChannelError(name, "port", "TCP port 80 is reserved for metadata, and for http channels with names")
+    if values.get("announce") and ((protocol, first) not in _ANNOUNCED or values.get("names")):
+        raise ChannelError(name, "announce", f"is for dns, UDP port {NTP_PORT}, and TCP port {KMS_PORT} with no names")
 
 
 def _string(value: object) -> str:
@@ -208,11 +267,39 @@ def _boolean(value: object) -> bool:
     return value
 
 
-def _protocol(value: object) -> str:
-    protocol = _string(value).lower()
-    if protocol not in PROTOCOLS:
-        raise InputError(f"must be http, tcp or udp, not {shown(value)}")
+def _one_of(choices: tuple[str, ...]) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        if (word := _string(value).lower()) not in choices:
+            raise InputError(f"must be {', '.join(choices[:-1])} or {choices[-1]}, not {shown(value)}")
+        return word
+
+    return parse
+
+
+def _each(parse: Callable[[object], object], most: int) -> Callable[[object], tuple[object, ...]]:
+    return lambda value: tuple(dict.fromkeys(map(parse, _list(value, most))))
+
+
+def _name(value: object) -> str:
+    written = _string(value).lower().removesuffix(".")
+    if len(written) > 253 or written.endswith(".") or not _HOST_NAME.fullmatch(written.removeprefix("*.")):
+        raise InputError(f"{shown(value)} is not a DNS name, nor one that begins with '*.'")
+    return written
+
+
+def _alpn(value: object) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9./_-]{0,31}", protocol := _string(value)):
+        raise InputError(f"{shown(value)} is not a protocol's name, such as h2")
     return protocol
+
+
+def _allowed(value: object) -> str:
+    if not (found := _ALLOWED.fullmatch(_string(value))) or re.search(r"//|/\.+(/|$)", found[2]):
+        raise InputError(f"{shown(value)} must be a method and a plain path, as in 'POST /jobs/{{project_id}}/'")
+    parts = parse_template("an entry", found[2])
+    if any(part.kind == "secret" or (part.kind == "text" and part.value in "{}") for part in parts):
+        raise InputError(f"{shown(value)} may hold only the placeholders {', '.join(PLACEHOLDERS)}")
+    return f"{found[1].upper()} {found[2]}"
 
 
 def _description(value: object) -> str:
@@ -228,13 +315,6 @@ def _list(value: object, most: int) -> list[object]:
     if len(value) > most:
         raise InputError(f"has {len(value)} entries; the limit is {most}")
     return list(value)
-
-
-def _backends(value: object) -> tuple[Endpoint, ...]:
-    backends = tuple(dict.fromkeys(parse_endpoint(item) for item in _list(value, MAX_BACKENDS)))
-    if not backends:
-        raise InputError("must name at least one backend")
-    return backends
 
 
 def _grants(value: object) -> frozenset[str]:
@@ -261,11 +341,11 @@ def _headers(value: object) -> tuple[tuple[str, tuple[Part, ...]], ...]:
             raise InputError(f"{name} is set by Doorstep itself")
         if folded in headers:
             raise InputError(f"{name} is given twice")
-        headers[folded] = name, _template(name, template)
+        headers[folded] = name, parse_template(name, template)
     return tuple(headers[folded] for folded in sorted(headers))
 
 
-def _template(name: str, value: object) -> tuple[Part, ...]:
+def parse_template(name: str, value: object) -> tuple[Part, ...]:
     # The value is never quoted in a message: it may be a credential written in place.
     if not isinstance(value, str) or not re.fullmatch(rf"[ -~]{{1,{MAX_HEADER_LENGTH}}}", value.strip(" ")):
         raise InputError(f"the value of {name} must be 1 to {MAX_HEADER_LENGTH} printable ASCII characters")
@@ -307,9 +387,15 @@ def _path(value: object) -> str:
 
 
 _KEYS: dict[str, Callable[[object], object]] = {
-    "protocol": _protocol,
+    "protocol": _one_of(PROTOCOLS),
     "port": _port,
-    "backends": _backends,
+    "last_port": _port,
+    "backends": _each(parse_endpoint, MAX_BACKENDS),
+    "balance": _one_of(BALANCES),
+    "names": _each(_name, MAX_NAMES),
+    "allow": _each(_allowed, MAX_ALLOWED),
+    "announce": _boolean,
+    "tls_alpn": _each(_alpn, 8),
     "description": _description,
     "networks": _grants,
     "projects": _grants,
@@ -330,4 +416,8 @@ _ONLY_FOR = {
     "signing_key": ("http",),
     "tls": ("http", "tcp"),
     "health_check_path": ("http",),
+    "tls_alpn": ("tcp",),
+    "names": ("http", "tcp"),
+    "last_port": ("tcp", "udp"),
+    "allow": ("http",),
 }

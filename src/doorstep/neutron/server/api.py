@@ -35,8 +35,11 @@ PRIVATE_SETTINGS: dict[str, object] = {
     "idle_timeout": None,
     "health_check_path": None,
     "health_check_port": None,
+    "balance": None,
+    "tls_alpn": None,
+    "allow": None,
 }
-SETTINGS = {"description": "", **PRIVATE_SETTINGS}
+SETTINGS = {"description": "", "names": None, "last_port": None, "announce": False, **PRIVATE_SETTINGS}
 ADMIN_ONLY = (*PRIVATE_SETTINGS, "projects", "project_id", "tenant_id")
 
 _WRITABLE = {"allow_post": True, "allow_put": True, "is_visible": True}
@@ -60,11 +63,12 @@ RESOURCE_ATTRIBUTE_MAP: dict[str, dict[str, dict[str, Any]]] = {
         },
         "name": {**_WRITABLE, **_SEARCHABLE, "validate": {"type:string": None}},
         "protocol": {**_WRITABLE, **_SEARCHABLE},
-        "port": {**_WRITABLE, **_SEARCHABLE},
+        "port": {**_WRITABLE, **_SEARCHABLE, "default": None},
         **{key: {**_WRITABLE, "default": unset} for key, unset in SETTINGS.items()},
         "shared": dict(_FLAG),
         "projects": {**_WRITABLE, "default": [], "convert_to": converters.convert_none_to_empty_list},
         "is_default": dict(_FLAG),
+        "mandatory": dict(_FLAG),
     },
     "networks": {
         NETWORK_ATTRIBUTE: {

@@ -9,8 +9,9 @@ from oslo_db import exception as db_exceptions
 from oslo_utils import uuidutils
 
 from doorstep.common.contracts import records
-from doorstep.common.model.channels import EVERYONE, MAX_CHANNELS, ChannelError, parse_channel
-from doorstep.neutron.server import api, openings, refusals
+from doorstep.common.model.channels import EVERYONE, MAX_CHANNELS, MAX_PORTS, ChannelError, parse_channel
+from doorstep.common.model.clashes import Claims
+from doorstep.neutron.server import api, definitions, openings, refusals
 from doorstep.neutron.server.tables import ChannelRow, OfferRow, OpeningRow
 
 
@@ -21,10 +22,11 @@ def describe(row: ChannelRow) -> dict[str, Any]:
         "project_id": row.project_id,
         "tenant_id": row.project_id,
         **api.SETTINGS,
-        **_definition(row),
+        **definitions.of_row(row),
         "shared": row.shared,
         "projects": sorted(offer.target_project for offer in row.offers),
         "is_default": row.is_default,
+        "mandatory": row.mandatory,
     }
 
 
@@ -34,7 +36,7 @@ def published(context: Any) -> str:
         ChannelRow.id, ChannelRow.name, ChannelRow.protocol, ChannelRow.port, ChannelRow.settings, ChannelRow.shared
     )
     offer = {"projects": [EVERYONE]}
-    return records.encode_channels({row.id: _definition(row) | (offer if row.shared else {}) for row in rows})
+    return records.encode_channels({row.id: definitions.of_row(row) | (offer if row.shared else {}) for row in rows})
 
 
 def find(context: Any, channel_id: str, lock: bool = False) -> ChannelRow:
@@ -64,18 +66,17 @@ def search(
     return list(query)[:: -1 if limit and reverse else 1]
 
 
-def create(context: Any, fields: Mapping[str, Any]) -> ChannelRow:
+def create(context: Any, fields: Mapping[str, Any]) -> tuple[ChannelRow, set[str]]:
+    """Return the channel, and the networks on which it has been opened."""
     if context.session.query(ChannelRow.id).count() >= MAX_CHANNELS:
         raise refusals.TooManyChannels(limit=MAX_CHANNELS)
     row = ChannelRow(id=uuidutils.generate_uuid(), project_id=fields["project_id"])
-    _save(context, row, fields)
-    return row
+    return row, _save(context, row, fields)
 
 
 def update(context: Any, row: ChannelRow, changes: Mapping[str, Any]) -> set[str]:
-    """Apply the changes, and return the networks on which they closed the channel."""
-    _save(context, row, {**describe(row), **changes})
-    return openings.close_where_not_offered(context, row.id)
+    """Apply the changes, and return the networks on which they opened or closed the channel."""
+    return _save(context, row, {**describe(row), **changes})
 
 
 def delete(context: Any, row: ChannelRow) -> None:
@@ -89,12 +90,7 @@ def _visible(context: Any) -> Any:
     return sa.true() if sees_all else openings.offered_to(context.project_id)
 
 
-def _definition(row: Any) -> dict[str, Any]:
-    settings = records.decode(row.settings, f"channel {row.id}")["settings"]
-    return {"name": row.name, "protocol": row.protocol, "port": row.port, **settings}
-
-
-def _save(context: Any, row: ChannelRow, fields: Mapping[str, Any]) -> None:
+def _save(context: Any, row: ChannelRow, fields: Mapping[str, Any]) -> set[str]:
     if isinstance(fields["projects"], list) and EVERYONE in map(str.strip, map(str, fields["projects"])):
         raise refusals.InvalidChannel(key="projects", cause="set shared to offer a channel to all projects")
     keys = {key: fields[key] for key in ("protocol", "port", "projects", *api.SETTINGS)}
@@ -106,18 +102,20 @@ def _save(context: Any, row: ChannelRow, fields: Mapping[str, Any]) -> None:
     others = context.session.query(ChannelRow).filter(ChannelRow.id != row.id)
     if other := others.filter_by(name=channel.name).first():
         raise refusals.ChannelNameTaken(id=other.id, name=other.name)
-    if other := others.filter_by(transport=channel.transport, port=channel.port).first():
-        raise refusals.ChannelPortTaken(transport=other.transport.upper(), port=other.port, name=other.name)
+    # The lock keeps two edits that clash from passing each other.
+    known = [definitions.parsed(each) for each in others.with_for_update(read=True)]
+    if len({socket for each in (channel, *known) for socket in each.sockets}) > MAX_PORTS:
+        raise refusals.TooManyPorts(limit=MAX_PORTS)
 
     # Only what was set is kept, so that the rest follows the defaults.
-    settings = {key: getattr(channel, key) for key in api.SETTINGS if keys[key]}
+    settings = {key: getattr(channel, key) for key in api.SETTINGS if keys[key] and getattr(channel, key)}
     settings["backends"] = [str(backend) for backend in channel.backends]
     if "headers" in settings:
         settings["headers"] = keys["headers"]
     row.name, row.protocol, row.port = channel.name, channel.protocol, channel.port
     row.transport = channel.transport
     row.settings = records.encode({"settings": settings})
-    row.shared, row.is_default = fields["shared"], fields["is_default"]
+    row.shared, row.is_default, row.mandatory = fields["shared"], fields["is_default"], fields["mandatory"]
     # The database compares IDs without regard to case.
     kept = {offer.target_project.lower(): offer for offer in row.offers}
     wanted = {project.lower(): project for project in channel.projects}
@@ -126,5 +124,13 @@ def _save(context: Any, row: ChannelRow, fields: Mapping[str, Any]) -> None:
     try:
         context.session.flush()
     except db_exceptions.DBDuplicateEntry as error:
-        # Another request took the name or the port meanwhile. The next attempt names it.
+        # Another request took the name meanwhile. The next attempt names it.
         raise db_exceptions.RetryRequest(error) from None
+    changed = openings.close_where_not_offered(context, row.id)
+    changed |= openings.open_where_offered(context, row.id) if row.mandatory else set()
+    claims = Claims()
+    claims.take(channel)
+    for rival in filter(claims.clash, known):
+        if where := openings.place_of_both(context, row, context.session.get(ChannelRow, rival.id)):
+            definitions.refuse_clashes([rival, channel], where)
+    return changed

@@ -9,8 +9,9 @@ from typing import Any
 
 import sqlalchemy as sa
 from neutron.db.models_v2 import Network
+from sqlalchemy import orm
 
-from doorstep.neutron.server import api, refusals
+from doorstep.neutron.server import api, definitions, refusals
 from doorstep.neutron.server.tables import ChannelRow, OfferRow, OpeningRow
 
 
@@ -37,11 +38,7 @@ def by_network(context: Any, network_ids: Collection[str] | None) -> dict[str, l
 
 
 def open_defaults(context: Any, network: Network) -> None:
-    # Neutron's internal networks, such as those of HA routers, have no project and no guests.
-    if network.project_id:
-        defaults = context.session.query(ChannelRow.id).filter(ChannelRow.is_default == sa.true())
-        offered = _lock_offered(context, [row.id for row in defaults], network.project_id)
-        _store(context, network, offered)
+    _store(context, network, _offered_with(context, network, ChannelRow.is_default | ChannelRow.mandatory))
 
 
 def replace(context: Any, network: Network, channel_ids: Collection[str]) -> None:
@@ -52,7 +49,34 @@ def replace(context: Any, network: Network, channel_ids: Collection[str]) -> Non
         if channel is None:
             raise refusals.ChannelNotFound(id=channel_id)
         raise refusals.ChannelNotOffered(name=channel.name, project_id=network.project_id)
-    _store(context, network, wanted)
+    _store(context, network, wanted | _offered_with(context, network, ChannelRow.mandatory))
+
+
+def open_where_offered(context: Any, channel_id: str) -> set[str]:
+    """Open the channel on each network of the projects that it is offered to, and return those where that is new."""
+    is_open = sa.exists().where(OpeningRow.network_id == Network.id, OpeningRow.channel_id == channel_id)
+    query = context.session.query(Network.id).join(ChannelRow, ChannelRow.id == channel_id)
+    query = query.filter(Network.project_id != "", offered_to(Network.project_id), ~is_open)
+    network_ids = {row.id for row in query.with_for_update(read=True)}
+    if rows := [{"network_id": each, "channel_id": channel_id} for each in network_ids]:
+        context.session.execute(sa.insert(OpeningRow.__table__), rows)
+    return network_ids
+
+
+def place_of_both(context: Any, one: ChannelRow, other: ChannelRow) -> str | None:
+    """Name a network that has both channels, or that would as soon as it was made."""
+    second = orm.aliased(OpeningRow)
+    query = context.session.query(OpeningRow.network_id).join(second, second.network_id == OpeningRow.network_id)
+    if (
+        found := query.filter(OpeningRow.channel_id == one.id, second.channel_id == other.id)
+        .with_for_update(read=True)
+        .first()
+    ):
+        return f"network {found.network_id}"
+    ours, theirs = ({each.target_project for each in row.offers} for row in (one, other))
+    has_common_project = ours & theirs or (one.shared and (other.shared or theirs)) or (other.shared and ours)
+    open_by_themselves = all(row.is_default or row.mandatory for row in (one, other))
+    return "a new network" if has_common_project and open_by_themselves else None
 
 
 def close_where_not_offered(context: Any, channel_id: str) -> set[str]:
@@ -80,6 +104,14 @@ def _with_owners(context: Any) -> Any:
     )
 
 
+def _offered_with(context: Any, network: Network, flag: Any) -> set[str]:
+    # Neutron's internal networks, such as those of HA routers, have no project and no guests.
+    if not network.project_id:
+        return set()
+    flagged = context.session.query(ChannelRow.id).filter(flag == sa.true()).with_for_update(read=True)
+    return _lock_offered(context, [row.id for row in flagged], network.project_id)
+
+
 def _lock_offered(context: Any, channel_ids: Collection[str], project_id: str) -> set[str]:
     """Lock the channels, and return those that are offered to the project now, not when the transaction began."""
     if not channel_ids:
@@ -94,6 +126,9 @@ def _lock_offered(context: Any, channel_ids: Collection[str], project_id: str) -
 
 def _store(context: Any, network: Network, channel_ids: set[str]) -> None:
     present = {opening.channel_id: opening for opening in network.doorstep_openings}
+    if len(channel_ids) > 1:
+        rows = context.session.query(ChannelRow).filter(ChannelRow.id.in_(channel_ids)).with_for_update(read=True)
+        definitions.refuse_clashes(map(definitions.parsed, rows.order_by(ChannelRow.name)), "one network")
     for channel_id in present.keys() - channel_ids:
         # Deleted before it is unlinked: that is how Neutron finds the network whose revision to raise.
         context.session.delete(present[channel_id])

@@ -22,7 +22,7 @@ from neutron_lib.db import api as db_api
 
 from doorstep.common.contracts import records
 from doorstep.neutron import ovsdb
-from doorstep.neutron.server import channel_store, openings, policy_store
+from doorstep.neutron.server import channel_store, openings, ovn_dhcp, policy_store
 from doorstep.neutron.work_queue import WorkQueue
 
 _REPAIR_SECONDS = 300
@@ -34,7 +34,7 @@ _PORTS = "Logical_Switch_Port"
 
 
 class _Task(NamedTuple):
-    # This is "watch", "everything", "channels", "network" or "port".
+    # This is "watch", "everything", "channels", "network", "subnet" or "port".
     kind: str
     id: str = ""
     # After an API change, write even what looks right: this worker's copy of the row may be behind.
@@ -49,6 +49,7 @@ class _Wanted:
     ports: dict[str, dict[str, str]]
     # If this is true, ports that are not listed must have no keys.
     is_complete: bool
+    dhcp: ovn_dhcp.Wanted | None
 
 
 class OvnDelivery:
@@ -99,8 +100,17 @@ class OvnDelivery:
     def _watch(self, northbound: Any) -> None:
         port_keys = ovsdb.keys_changed("external_ids", *_PORT_KEYS)
         channels_key = ovsdb.keys_changed("options", records.CHANNELS_KEY)
+
+        def options_changed(row: Any) -> None:
+            published = (
+                each.options.get(records.CHANNELS_KEY, "") for each in northbound.tables["NB_Global"].rows.values()
+            )
+            if ovn_dhcp.ANNOUNCED_KEY in row.external_ids or any(ovn_dhcp.ANNOUNCES in each for each in published):
+                self._tasks.add(_Task("subnet", row.external_ids.get("subnet_id", "")))
+
         northbound.idl.notify_handler.watch_events(
             [
+                ovsdb.Watch(ovn_dhcp.TABLE, lambda *_: True, options_changed),
                 ovsdb.Watch(_PORTS, port_keys, lambda row: self._tasks.add(_Task("port", row.name))),
                 ovsdb.Watch("NB_Global", channels_key, lambda _: self._tasks.add(_Task("channels"))),
             ]
@@ -140,7 +150,11 @@ def _read(tasks: Collection[_Task]) -> _Wanted:
         for port_id, trunk_id in trunks:
             ports.setdefault(port_id, {})[records.TRUNK_KEY] = trunk_id
         definitions = channel_store.published(context) if is_complete or "channels" in kinds else None
-    return _Wanted(definitions, ports, is_complete)
+        subnet_ids = [task.id for task in tasks if task.kind == "subnet"]
+        is_for_all = is_complete or _Task("channels", is_change=True) in tasks
+        is_due = is_for_all or network_ids or subnet_ids
+        dhcp = ovn_dhcp.read(context, network_ids, subnet_ids, is_for_all) if is_due else None
+    return _Wanted(definitions, ports, is_complete, dhcp)
 
 
 @dataclass(frozen=True)
@@ -159,6 +173,11 @@ class _Write:
         for row in self._port_rows():
             keys = self.wanted.ports.get(row.name, {})
             edits += [(row, "external_ids", key, keys.get(key)) for key in _PORT_KEYS]
+        for row in self.northbound.tables[ovn_dhcp.TABLE].rows.values() if self.wanted.dhcp else ():
+            if self.wanted.dhcp and (changes := list(ovn_dhcp.edits(row, self.wanted.dhcp))):
+                # The new value is made from the old, which Neutron may be changing just now.
+                row.verify("options")
+                edits += [(row, *each) for each in changes]
         wrote = False
         for row, column, key, value in edits:
             if self.always or getattr(row, column).get(key) != value:

@@ -70,18 +70,20 @@ class ChannelsPlugin(base.ServicePluginBase):
     @db_api.retry_if_session_inactive()
     def create_external_service_channel(self, context: Any, external_service_channel: Any) -> Any:
         with db_api.CONTEXT_WRITER.using(context):
-            created = channel_store.describe(channel_store.create(context, external_service_channel[api.RESOURCE_NAME]))
+            row, opened_on = channel_store.create(context, external_service_channel[api.RESOURCE_NAME])
+            created = channel_store.describe(row)
         self._announce_channels()
+        self._announce_networks(opened_on)
         return created
 
     @db_api.retry_if_session_inactive()
     def update_external_service_channel(self, context: Any, id: str, external_service_channel: Any) -> Any:
         with db_api.CONTEXT_WRITER.using(context):
             row = channel_store.find(context, id, lock=True)
-            closed_on = channel_store.update(context, row, external_service_channel[api.RESOURCE_NAME])
+            changed_on = channel_store.update(context, row, external_service_channel[api.RESOURCE_NAME])
             updated = channel_store.describe(row)
         self._announce_channels()
-        self._announce_networks(closed_on)
+        self._announce_networks(changed_on)
         return updated
 
     @db_api.retry_if_session_inactive()

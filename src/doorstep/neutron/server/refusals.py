@@ -19,8 +19,12 @@ class ChannelNameTaken(exceptions.Conflict):
     message = "Channel %(id)s is already named %(name)s."
 
 
-class ChannelPortTaken(exceptions.Conflict):
-    message = "%(transport)s port %(port)s is taken by channel %(name)s."
+class ChannelsClash(exceptions.Conflict):
+    message = "Channels %(one)s and %(other)s both have %(wanted)s, so they cannot both be open on %(where)s."
+
+
+class TooManyPorts(exceptions.Conflict):
+    message = "The channels would have more than %(limit)s ports together, which is the limit."
 
 
 class TooManyChannels(exceptions.Conflict):

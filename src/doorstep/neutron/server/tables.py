@@ -22,7 +22,6 @@ class ChannelRow(model_base.BASEV2, model_base.HasId, model_base.HasProjectNoInd
     __tablename__ = "doorstep_channels"
     __table_args__ = (
         sa.UniqueConstraint("name", name="uniq_doorstep_channels0name"),
-        sa.UniqueConstraint("transport", "port", name="uniq_doorstep_channels0transport0port"),
         model_base.BASEV2.__table_args__,
     )
 
@@ -34,6 +33,7 @@ class ChannelRow(model_base.BASEV2, model_base.HasId, model_base.HasProjectNoInd
     settings = sa.Column(sa.Text().with_variant(mysql.MEDIUMTEXT(), "mysql"), nullable=False)
     shared = sa.Column(sa.Boolean, nullable=False)
     is_default = sa.Column(sa.Boolean, nullable=False)
+    mandatory = sa.Column(sa.Boolean, nullable=False, server_default=sa.false())
     offers = orm.relationship(OfferRow, lazy="selectin", cascade="all, delete-orphan")
 
 

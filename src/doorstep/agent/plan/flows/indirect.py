@@ -26,6 +26,7 @@ from doorstep.common.model.addresses import alias_of, alias_prefix, is_ipv4
 from doorstep.common.model.policy import USUAL_HOP_LIMIT
 
 _MAC_IDLE_SECONDS = 65535
+_NOTE_SENDER = f"move:{Register.PORT}[]->{Register.IMPOSTOR}[]"
 # A ping passes, and so does an error about something that the gateway sent.
 _ICMP = (*(f"icmp,icmp_type={each}" for each in (3, 8, 11)), *(f"icmp6,icmp_type={each}" for each in (1, 2, 3, 128)))
 
@@ -38,12 +39,15 @@ def stage_flows(gateway: int) -> tuple[Flow, ...]:
         _drop(f"{at(Stage.ADDRESS, Rank.TAGGED)},vlan_tci=0x1000/0x1000", Drop.VLAN_TAG),
         _drop(f"{at(Stage.ADDRESS, Rank.LAST_RESORT)},{Register.PORT}=0", Drop.UNKNOWN_PORT),
         _drop(at(Stage.ADDRESS, Rank.OTHERWISE), Drop.FOREIGN_ADDRESS),
-        # A datagram has no handshake that would show who sent it.
         _drop(at(Stage.PROTOCOL, Rank.OTHERWISE), Drop.FOREIGN_MAC),
         Flow(0, at(Stage.REPLY, Rank.OTHERWISE), "drop"),
     ]
     onward = f"{AS_POOL},{leave_by(gateway)}"
     flows += [Flow(0, f"{at(Stage.PROTOCOL, Rank.FOUND)},{each}", onward) for each in _ICMP]
+    # A datagram has no handshake, so only port security shows who sent it. Another local VM plainly did not.
+    flows += [
+        Flow(0, f"{at(Stage.PROTOCOL, Rank.FOUND)},{udp},{Register.IMPOSTOR}=0", onward) for udp in ("udp", "udp6")
+    ]
     for tcp in ("tcp", "tcp6"):
         flows += [
             Flow(0, f"{at(Stage.PROTOCOL, Rank.FOUND)},{tcp},tcp_flags=+syn", f"{note(Handshake.BEGUN)},{onward}"),
@@ -78,7 +82,7 @@ def indirect_flows(port: Port, slots: Sequence[Slot], nic: Nic, link: Link) -> t
             match = f"{at(Stage.ADDRESS, Rank.BY_NETWORK)},in_port={link.attachment},{ip},{ip}_src={address}"
             # A router of the network may have counted a hop, which the reply does not take.
             translation = f"{rewrite(f'{ip}_src', translated(slot))},set_field:{USUAL_HOP_LIMIT}->nw_ttl"
-            flows.append(Flow(slot.cookie, match, f"{blame},{translation},{enter(Stage.PROTOCOL)}"))
+            flows.append(Flow(slot.cookie, match, f"{_NOTE_SENDER},{blame},{translation},{enter(Stage.PROTOCOL)}"))
         if nic.number:
             flows += _alias_flows(slot, address, nic, link, is_ovn)
     return tuple(flows)

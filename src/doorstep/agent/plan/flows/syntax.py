@@ -9,6 +9,7 @@ from doorstep.common.model.addresses import GATEWAY_MAC, METADATA_V4, METADATA_V
 
 AS_POOL = f"set_field:{POOL_MAC}->eth_src,set_field:{GATEWAY_MAC}->eth_dst"
 SOLICITATION = f"icmp6,icmp_type=135,icmp_code=0,nd_target={METADATA_V6}"
+LEAVE = f"output:NXM_NX_{Register.OUTPUT.upper()}[0..15]"
 TO_METADATA = (f"ip,nw_dst={METADATA_V4}", f"ipv6,ipv6_dst={METADATA_V6}")
 
 

@@ -1,4 +1,4 @@
-"""Work out the values that `haproxy.cfg.j2` and `channel.cfg.j2` need, and put the whole configuration together."""
+"""Work out the values that `haproxy.cfg.j2` needs, and put the whole configuration together."""
 
 import hashlib
 import zlib
@@ -9,12 +9,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from doorstep.agent.plan.haproxy import headers, tls
+from doorstep.agent.plan.haproxy import channels, headers, tls
 from doorstep.agent.plan.haproxy.syntax import Environment, Server, render
-from doorstep.agent.snapshot import Listener, Servers, Services
+from doorstep.agent.snapshot import Servers, Services
 from doorstep.common.contracts import issuance, paths, proxy
-from doorstep.common.contracts.grants import grant_to_all
-from doorstep.common.model.channels import Endpoint
+from doorstep.common.model.channels import METADATA_PORT, Endpoint
 
 # These files are for listeners, health checks and the like.
 _SPARE_DESCRIPTORS = 64
@@ -44,7 +43,7 @@ class ProxyConfig:
     fingerprint: str
     # These are the addresses that are checked, by backend and by server.
     servers: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
-    # This has each channel's section of the text, and `basis` has all else that the text was made from.
+    # This has each channel's sections of the text, and `basis` has all else that the text was made from.
     channels: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
     basis: object = field(default=None, repr=False, compare=False)
 
@@ -61,7 +60,9 @@ def proxy_config(services: Services, environment: Environment) -> ProxyConfig:
     settings = services.settings
     proxied = [listener for listener in services.listeners if listener.channel.transport == "tcp"]
     spare = _SPARE_DESCRIPTORS + 4 * settings.proxy_threads + len(services.nova_servers)
-    spare += sum(2 + len(listener.servers) for listener in proxied)
+    spare += sum(len(each.servers) for each in proxied) + 2 * len(
+        {port for each in proxied for port in each.channel.ports}
+    )
     common: dict[str, Any] = {
         "settings": settings,
         "limits": settings.limits,
@@ -69,8 +70,13 @@ def proxy_config(services: Services, environment: Environment) -> ProxyConfig:
         "host_connections": max(64, min(settings.limits.host_connections, (environment.max_descriptors - spare) // 2)),
         "burst_seconds": _BURST_SECONDS,
     }
-    servers = {each.name: _channel_servers(each) for each in proxied}
-    channels = {each.name: _channel_section(each, servers[each.name], common) for each in proxied}
+    servers = {each.name: channels.servers_of(each) for each in proxied}
+    backends = {each.name: channels.backend(each, servers[each.name], common) for each in proxied}
+    frontends, needs = [], {name: [text] for name, text in backends.items()}
+    for users, text in channels.frontends(proxied, common):
+        frontends.append(text)
+        for each in users:
+            needs[each.name].append(text)
     nova = servers[proxy.NOVA] = _nova_servers(services, environment)
     # HAProxy's table can count two rates.
     windows = [rate.seconds for rate in settings.limits.rates]
@@ -80,6 +86,7 @@ def proxy_config(services: Services, environment: Environment) -> ProxyConfig:
         timeouts=settings.timeouts,
         rate_tables={proxy.METADATA_TABLE: windows[:2]} | ({"rate1": windows[2:]} if windows[2:] else {}),
         nova=nova,
+        has_names=any(each.channel.port == METADATA_PORT for each in proxied),
         # Of several addresses, only an idle one will do, so that one that has begun to hang gets no second request.
         short_way_places=1 if len(nova) > 1 else proxy.places_per_vm(settings.nova.concurrency),
         issuer=_named(
@@ -90,14 +97,14 @@ def proxy_config(services: Services, environment: Environment) -> ProxyConfig:
         spare_bytes=_SPARE_BYTES,
         rewrite_bytes=_SPARE_BYTES + min(max(map(headers.added_bytes, proxied), default=0), _MOST_ADDED_BYTES),
     )
-    text = "\n".join([main, *channels.values()])
+    text = "\n".join([main, *frontends, *backends.values()])
     fingerprint = hashlib.sha256(b"".join([text.encode(), *_FIXED_FILES.values()])).hexdigest()[:16]
     return ProxyConfig(
         text=f"{text}\nglobal\n    description {fingerprint}\n",
         files={**_FIXED_FILES, **NO_HANDOVER, **tls.certificate_files(services)},
         fingerprint=fingerprint,
         servers={backend: {each.name: str(each.address) for each in named} for backend, named in servers.items()},
-        channels=channels,
+        channels={name: "".join(texts) for name, texts in needs.items()},
         basis=(replace(services, listeners=(), channels_digest=None), environment),
     )
 
@@ -111,29 +118,7 @@ def _nova_servers(services: Services, environment: Environment) -> list[Server]:
     )
 
 
-def _channel_servers(listener: Listener) -> list[Server]:
-    channel = listener.channel
-
-    def options(written: Endpoint) -> str:
-        return tls.for_name(listener.credentials, channel.tls_server_name or written.host) if channel.tls else ""
-
-    return _named("backend", listener.servers, options)
-
-
 def _named(prefix: str, servers: Servers, tls_options: Callable[[Endpoint], str]) -> list[Server]:
     return [
         Server(f"{prefix}{n}", address, written, tls_options(written)) for n, (written, address) in enumerate(servers)
     ]
-
-
-def _channel_section(listener: Listener, servers: list[Server], common: Mapping[str, Any]) -> str:
-    return render(
-        "channel.cfg.j2",
-        **common,
-        name=listener.name,
-        channel=listener.channel,
-        grant_to_all=grant_to_all(listener.name),
-        dropped_headers=headers.dropped(listener.channel),
-        headers=headers.added(listener),
-        servers=servers,
-    )

@@ -24,6 +24,7 @@ end)
 
 -- Hold a channel's new connections and requests while the agent has no lease. It takes a filter, since no action
 -- may wait once a client has closed its half or filled the buffer.
+local grants = Map.new("grants.map", Map._str)
 local Wait = {id = "lease", flags = filter.FLT_CFG_FL_HTX}
 Wait.__index = Wait
 
@@ -32,7 +33,7 @@ function Wait:new()
 end
 
 function Wait:start_analyze(txn, channel)
-    if channel:is_resp() or txn:get_var("sess.unleased") then return filter.CONTINUE end
+    if channel:is_resp() or grants:lookup("unleased/" .. txn:get_var("txn.channel")) then return filter.CONTINUE end
     local beat = txn.f:date(0, "ms") // beat_ms
     if txn.c:table_gpc0(beat, "lease") == 1 or txn.c:table_gpc0(beat - 1, "lease") == 1 then return filter.CONTINUE end
     if not self.since then
@@ -54,7 +55,7 @@ core.register_filter("lease", Wait, function(class) return class end)
 
 -- Check a channel's backends only while a local guest may use it, since every host of the cloud has every channel.
 -- The agent could not turn the others' checks off before a new worker had begun them.
-local grants, checking = Map.new("grants.map", Map._str), {}
+local checking = {}
 
 local function follow()
     for name, was_on in pairs(checking) do
@@ -69,8 +70,8 @@ local function follow()
 end
 
 core.register_init(function()
-    for name, backend in pairs(core.backends) do
-        if backend.servers.backend0 then checking[name] = "unknown" end
+    for name in pairs(core.backends) do
+        if name:match("^tcp_%d") or name:match("^http_%d") then checking[name] = "unknown" end
     end
     follow()
 end)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jinja2
 
 from doorstep.common.contracts import guards, lease, paths, proxy
+from doorstep.common.contracts.grants import NO_CHANNEL
 from doorstep.common.contracts.identity import MAP_FIELDS, Route
 from doorstep.common.model.addresses import LINK_LOCAL, METADATA_V4
 from doorstep.common.model.channels import Endpoint
@@ -42,7 +43,7 @@ class Server(NamedTuple):
 
 def render(template: str, **values: object) -> str:
     contracts = {"guards": guards, "lease": lease, "paths": paths, "proxy": proxy, "Route": Route}
-    addresses = {"link_local": LINK_LOCAL, "metadata_address": METADATA_V4}
+    addresses = {"link_local": LINK_LOCAL, "metadata_address": METADATA_V4, "no_channel": NO_CHANNEL}
     return _TEMPLATES.get_template(template).render(**contracts, **addresses, **values, guest=guest)
 
 

@@ -1,0 +1,1 @@
+"""Real servers and clients of the kinds that operators carry on channels."""
