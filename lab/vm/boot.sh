@@ -14,7 +14,7 @@ echo "127.0.0.1 localhost" >/new/etc/hosts
 : >/new/etc/resolv.conf
 # udev looks up groups that only installing it would have made. Asking systemd deadlocks a reload.
 printf '%s: files\n' passwd group shadow hosts >/new/etc/nsswitch.conf
-cp -a /setup/files/. /new/
+cp -a --remove-destination /setup/files/. /new/
 
 export PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin
 if [ -e /setup/systemd ]; then

@@ -14,7 +14,7 @@ The process may die between any two of these. Start-up is an ordinary reconcile.
 import contextlib
 import pwd
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from msgspec import Struct
@@ -330,7 +330,7 @@ class Reconciler:
             found = self._connections()
             has_guests = any(each.is_open and each.slot not in plan.slots.draining for each in found)
             if doomed := forbidden(found, plan, self.proxy.listeners_in_use() if has_guests else {}):
-                found = self._cut(doomed)
+                found = self._cut(doomed, set(found).difference(doomed))
             # After a failed step, a stale file could bring back a slot's last owner when a daemon restarts.
             self._slots = plan.slots if self._troubles else plan.slots.drained({each.slot for each in found})
             self._sweep_due = time.monotonic() + _DRAIN_SECONDS if self._slots.draining else None
@@ -341,9 +341,9 @@ class Reconciler:
     def _connections(self) -> list[Connection]:
         return connections.list_connections(self.gateway.namespace)
 
-    def _cut(self, doomed: list[Connection]) -> list[Connection]:
+    def _cut(self, doomed: list[Connection], spared: Iterable[Connection] = ()) -> list[Connection]:
         """End these connections, and return all that are left."""
-        connections.abort(self.gateway.namespace, doomed)
+        connections.abort(self.gateway.namespace, doomed, spared)
         left = self._connections()
         if survivors := [each for each in set(doomed).intersection(left) if each.is_open]:
             self.proxy.end_sessions([(each.peer, each.peer_port) for each in survivors])
