@@ -11,10 +11,10 @@ cp /tree/etc/cloud/cloud.cfg.d/05_logging.cfg /new/etc/cloud/cloud.cfg.d/
 rm -f /new/.dockerenv /new/etc/fstab /new/etc/crypttab /new/etc/hostname /new/etc/resolv.conf /new/etc/machine-id
 tr -d - </proc/sys/kernel/random/uuid >/new/etc/machine-id
 echo "127.0.0.1 localhost" >/new/etc/hosts
-: >/new/etc/resolv.conf
+[ -L /setup/files/etc/resolv.conf ] || : >/new/etc/resolv.conf
 # udev looks up groups that only installing it would have made. Asking systemd deadlocks a reload.
 printf '%s: files\n' passwd group shadow hosts >/new/etc/nsswitch.conf
-cp -a --remove-destination /setup/files/. /new/
+cp -a /setup/files/. /new/
 
 export PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin
 if [ -e /setup/systemd ]; then

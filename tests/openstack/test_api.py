@@ -1,5 +1,6 @@
 """The channels API, its policy and its tables, on a real Neutron server and MariaDB."""
 
+import json
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +12,7 @@ from lab.system import run
 from tests.openstack.cloud import CHANNEL, OPEN
 
 PUBLIC_FIELDS = {"id", "name", "description", "protocol", "port", "shared", "is_default"}
-PUBLIC_FIELDS |= {"names", "last_port", "mandatory", "announce"}
+PUBLIC_FIELDS |= {"names", "last_port", "mandatory", "announce", "direction", "callers"}
 
 
 @pytest.fixture
@@ -112,6 +113,24 @@ def test_of_simultaneous_claims_to_a_projects_port_one_wins(cloud, tenant):
 
     with ThreadPoolExecutor(4) as pool:
         assert sorted(pool.map(claim, range(4))) == [201, 409, 409, 409]
+
+
+def test_an_inbound_channel_needs_its_owners_word_and_lists_only_that_owners_vms(cloud, tenant):
+    inbound = {"direction": "in", "callers": ["Prometheus.example"], "backends": None, "projects": [tenant.project_id]}
+    for wrong in ({"mandatory": True}, {"is_default": True}, {"callers": None}, {"backends": ["a:1"]}):
+        assert refusal(cloud.channel, **inbound | wrong).status == 400
+    channel, outbound = cloud.channel(**inbound), cloud.channel(projects=[tenant.project_id])
+    network = tenant.network("10.0.0.0/24", **{OPEN: [channel["id"], outbound["id"]]})
+    assert refusal(cloud.admin.update, CHANNEL, channel["id"], port=22).status == 409
+    assert refusal(cloud.admin.update, CHANNEL, outbound["id"], **inbound).status == 409
+    vm = {"network_id": network["id"], "device_owner": "compute:nova", "device_id": "vm", "binding:host_id": "hv1"}
+    own, _ = (cloud.admin.create("port", project_id=each, **vm) for each in (tenant.project_id, "another"))
+    for host in ("hv1", "hv2"):
+        cloud.admin.update("port", own["id"], **{"binding:host_id": host})
+        [target] = json.loads(
+            cloud.neutron.openstack(cloud.admin, "network", "channel", "targets", channel["name"]).stdout
+        )
+        assert (target["targets"], target["labels"]["port"]) == ([f"{host}:9471"], own["id"])
 
 
 def test_a_mandatory_channel_is_open_on_old_and_new_networks_of_its_projects(cloud, tenant):

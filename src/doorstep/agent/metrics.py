@@ -151,7 +151,7 @@ def _traffic(seen: Examination) -> Iterator[Metric]:
 
 def _frontends(channels: Sequence[ChannelReport]) -> dict[str, tuple[str, str]]:
     """A connection is counted before its channel is known, so a port that several share has no channel's name."""
-    on_tcp = [each for each in channels if each.protocol != "udp"]
+    on_tcp = [each for each in channels if each.protocol != "udp" and not each.callers]
     users = Counter(each.port for each in on_tcp)
     return {proxy.frontend_of(each.port): (each.name * (users[each.port] == 1), str(each.port)) for each in on_tcp}
 

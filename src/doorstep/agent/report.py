@@ -171,5 +171,5 @@ def _channel(listener: Listener, grants: Iterable[str]) -> ChannelReport:
     backends = tuple(Backend(str(address), str(written)) for written, address in listener.servers)
     names = tuple(each.host for each in channel.backends if each.is_name)
     shown = channel.name, channel.protocol, channel.port, source
-    more = channel.last_port, channel.names, channel.announces
+    more = channel.last_port, channel.names, channel.announces, channel.callers
     return ChannelReport(*shown, listener.name, backends, names, frozenset(grants), *more)

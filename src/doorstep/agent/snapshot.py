@@ -156,7 +156,7 @@ class Listener(Struct, frozen=True):
     def name(self) -> str:
         """The name changes when the channel becomes another, so that no grant carries over."""
         channel = self.channel
-        return f"{channel.protocol}_{channel.port}_{'api' if self.from_api else 'file'}_{channel.id}"
+        return f"{'in' if channel.is_inbound else channel.protocol}_{channel.port}_{'api' if self.from_api else 'file'}_{channel.id}"
 
 
 class Pin(Struct, frozen=True):
@@ -179,6 +179,8 @@ class Services(Struct, frozen=True):
     # There are none without usable credentials.
     issuer_servers: Servers = ()
     issuer_credentials: Credentials = field(default_factory=Credentials)
+    # There is no listener for inbound channels without these.
+    inbound_credentials: Credentials | None = None
 
 
 def vm_key(project_id: str, instance_id: str | None) -> str:

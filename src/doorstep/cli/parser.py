@@ -108,6 +108,12 @@ def _add_issuer(commands: Any) -> None:
     )
 
 
+def _tcp_port(value: str) -> int:
+    if not (value.isascii() and value.isdigit() and 1 <= int(value) <= 65535):
+        raise argparse.ArgumentTypeError("must be a number from 1 to 65535")
+    return int(value)
+
+
 def _add_diagnosis(commands: Any) -> None:
     status = _command(
         commands,
@@ -122,6 +128,17 @@ def _add_diagnosis(commands: Any) -> None:
     status.add_argument(
         "--local", action="store_true", help="count only this host's own faults, as a container's health check should"
     )
+    connect = _command(
+        commands,
+        "connect",
+        "connect.run",
+        "join standard input and output to a TCP port inside a local guest",
+        "The guest sees the connection come from the metadata address. It is logged to syslog and the access log.",
+        "ssh -o ProxyCommand='doorstep connect %h %p' debian@INSTANCE_UUID",
+    )
+    connect.add_argument("guest", metavar="PORT|INSTANCE|IP", help="an ID, a fixed address, a MAC or an interface")
+    connect.add_argument("port", metavar="TCP_PORT", type=_tcp_port, help="the port inside the guest")
+    connect.add_argument("-6", dest="ipv6", action="store_true", help="use IPv6, though the guest has IPv4 too")
     trace = _command(
         commands,
         "trace",

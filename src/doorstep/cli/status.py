@@ -53,7 +53,11 @@ def _channel_row(channel: ChannelReport, users: Counter[str]) -> list[object]:
     announced = channel.announces and f"(announced as {channel.announces})"
     return [
         channel.name,
-        " ".join(filter(None, (channel.protocol, ports_text, *channel.served_names, announced))),
+        " ".join(
+            filter(
+                None, ("inbound" if channel.callers else channel.protocol, ports_text, *channel.served_names, announced)
+            )
+        ),
         channel.source,
         ports,
         backends.describe(channel.backends),

@@ -219,10 +219,21 @@ class Examination:
         if trouble:
             self._add((down or trouble).code, (down or trouble).message)
 
+    def _inbound_failure(self) -> str:
+        if not self._settings.inbound:
+            return "this host has no [inbound] listen"
+        return self.counters.inbound_failure if self.counters else ""
+
     def _check_channels(self, in_use: set[str]) -> None:
         for number, channel in enumerate(self._channels):
             # Nothing checks the backends of a channel that no local guest may use.
             if channel.listener not in in_use:
+                continue
+            if channel.callers:
+                if failure := self._inbound_failure():
+                    self._troubles.append(
+                        Trouble(Code.CHANNEL_DOWN, f"channel {channel.name!r}: {failure}", channel.name)
+                    )
                 continue
             if self.counters and (relay := self.counters.udp.get(channel.listener)) and relay.failure:
                 self._troubles.append(Trouble(Code.CHANNEL_DOWN, relay.failure, channel.name))

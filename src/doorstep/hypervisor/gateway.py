@@ -10,22 +10,22 @@ import struct
 from collections.abc import Mapping
 from pathlib import Path
 
-from doorstep.common.contracts.devices import GATEWAY_PORT
+from doorstep.common.contracts.devices import GATEWAY_DEVICE, GATEWAY_PORT
 from doorstep.common.model import addresses
 from doorstep.common.model.addresses import USUAL_MTU
 from doorstep.common.model.difference import edits
 from doorstep.hypervisor import commands, links, netns
 
-_DEVICE = "gateway"
 _SYSCTLS = {
     # The responder binds UDP channels' ports after it has given up root.
     "ipv4/ip_unprivileged_port_start": "0",
+    "ipv4/ip_local_port_range": f"{addresses.FIRST_OWN_PORT} 65535",
     "ipv4/ip_forward": "0",
     "ipv4/tcp_no_metrics_save": "1",
-    f"ipv6/conf/{_DEVICE}/disable_ipv6": "0",
-    f"ipv6/conf/{_DEVICE}/accept_ra": "0",
-    f"ipv6/conf/{_DEVICE}/accept_redirects": "0",
-    f"ipv4/conf/{_DEVICE}/accept_redirects": "0",
+    f"ipv6/conf/{GATEWAY_DEVICE}/disable_ipv6": "0",
+    f"ipv6/conf/{GATEWAY_DEVICE}/accept_ra": "0",
+    f"ipv6/conf/{GATEWAY_DEVICE}/accept_redirects": "0",
+    f"ipv4/conf/{GATEWAY_DEVICE}/accept_redirects": "0",
 }
 # The userspace datapath reads the gateway's link through one small queue. A larger burst for one guest
 # would overflow it, and cost the others their packets.
@@ -62,7 +62,7 @@ class Gateway:
         if not links.exists(GATEWAY_PORT):
             release([GATEWAY_PORT])
             self._configured, self._routes = False, None
-            peer = f"{_DEVICE} address {addresses.GATEWAY_MAC} mtu {self._mtu} netns {self.namespace}"
+            peer = f"{GATEWAY_DEVICE} address {addresses.GATEWAY_MAC} mtu {self._mtu} netns {self.namespace}"
             commands.ip([f"link add {GATEWAY_PORT} mtu {self._mtu} type veth peer name {peer}"])
         if not self._configured:
             self._configure(is_userspace=datapath_type != "system")
@@ -91,8 +91,8 @@ class Gateway:
 
     def _route(self, prefix: str, mtu: int) -> str:
         if addresses.is_ipv4(prefix):
-            return f"route replace {prefix} via {addresses.NEXT_HOP_V4} dev {_DEVICE} onlink mtu {min(mtu, self._mtu)}"
-        return f"route replace {prefix} via {addresses.NEXT_HOP_V6} dev {_DEVICE} mtu {min(max(mtu, 1280), self._mtu)}"
+            return f"route replace {prefix} via {addresses.NEXT_HOP_V4} dev {GATEWAY_DEVICE} onlink mtu {min(mtu, self._mtu)}"
+        return f"route replace {prefix} via {addresses.NEXT_HOP_V6} dev {GATEWAY_DEVICE} mtu {min(max(mtu, 1280), self._mtu)}"
 
     def _read_routes(self) -> dict[str, int]:
         lines = ["route show table all"]
@@ -112,20 +112,23 @@ class Gateway:
             if is_userspace:
                 _stop_checksum_offload()
         # One permanent neighbour is the next hop of the whole pool, so no slot is ever asked for by ARP.
-        neighbour = f"lladdr {addresses.POOL_MAC} dev {_DEVICE} nud permanent"
+        neighbour = f"lladdr {addresses.POOL_MAC} dev {GATEWAY_DEVICE} nud permanent"
         lines = [
-            *([f"link set {_DEVICE} addrgenmode none"] if self.ipv6 else []),
-            f"link set {_DEVICE} mtu {self._mtu} up",
-            f"address replace {addresses.METADATA_V4}/32 dev {_DEVICE}",
-            *(f"route replace local {each} dev {_DEVICE}" for each in (*addresses.FORWARDED_V4, addresses.REFUSING_V4)),
+            *([f"link set {GATEWAY_DEVICE} addrgenmode none"] if self.ipv6 else []),
+            f"link set {GATEWAY_DEVICE} mtu {self._mtu} up",
+            f"address replace {addresses.METADATA_V4}/32 dev {GATEWAY_DEVICE}",
+            *(
+                f"route replace local {each} dev {GATEWAY_DEVICE}"
+                for each in (*addresses.FORWARDED_V4, addresses.REFUSING_V4)
+            ),
             f"neighbour replace {addresses.NEXT_HOP_V4} {neighbour}",
             self._route(addresses.POOL_V4, USUAL_MTU),
             self._route(addresses.ALIASES_V4, addresses.ALIAS_MTU),
         ]
         if self.ipv6:
             lines += [
-                f"address replace {addresses.METADATA_V6}/64 dev {_DEVICE} nodad",
-                f"route replace local {addresses.REFUSING_V6} dev {_DEVICE}",
+                f"address replace {addresses.METADATA_V6}/64 dev {GATEWAY_DEVICE} nodad",
+                f"route replace local {addresses.REFUSING_V6} dev {GATEWAY_DEVICE}",
                 f"neighbour replace {addresses.NEXT_HOP_V6} {neighbour}",
                 self._route(addresses.POOL_V6, USUAL_MTU),
                 self._route(addresses.ALIASES_V6, addresses.ALIAS_MTU),
@@ -146,4 +149,4 @@ def _stop_checksum_offload() -> None:
     """The userspace datapath forwards frames without the checksums that a NIC would fill in."""
     request = array.array("I", [_ETHTOOL_STXCSUM, 0])
     with socket.socket(type=socket.SOCK_DGRAM) as handle:
-        fcntl.ioctl(handle, _SIOCETHTOOL, struct.pack("16sP16x", _DEVICE.encode(), request.buffer_info()[0]))
+        fcntl.ioctl(handle, _SIOCETHTOOL, struct.pack("16sP16x", GATEWAY_DEVICE.encode(), request.buffer_info()[0]))

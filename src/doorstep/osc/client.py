@@ -15,6 +15,7 @@ _PRECONDITION_FAILED = 412
 _ATTEMPTS = 10
 
 ChannelFields = dict[str, Any]
+_IDS_PER_REQUEST = 100
 
 
 class Client:
@@ -77,6 +78,16 @@ class Client:
 
     def networks_with(self, channel_id: str) -> list[str]:
         return [each["id"] for each in self._list("/networks", "networks", {_MANY: channel_id, "fields": "id"})]
+
+    def owners_vms_with(self, channel_id: str) -> list[dict[str, Any]]:
+        """Return the VMs' ports on the networks where the channel is open, if they are of the network's project."""
+        networks = self._list("/networks", "networks", {_MANY: channel_id, "fields": ["id", "project_id"]})
+        owners, found = {each["id"]: each["project_id"] for each in networks}, []
+        for start in range(0, len(owners), _IDS_PER_REQUEST):
+            found += self._list("/ports", "ports", {"network_id": list(owners)[start : start + _IDS_PER_REQUEST]})
+        return [
+            p for p in found if p["device_owner"].startswith("compute:") and p["project_id"] == owners[p["network_id"]]
+        ]
 
     def channel_state(self, channel_id: str) -> dict[str, Any] | None:
         """Return None to a tenant, from whom Neutron hides it."""

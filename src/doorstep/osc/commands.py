@@ -15,7 +15,7 @@ _FORMATS = {
     "backends": format_columns.ListColumn,
     "projects": format_columns.ListColumn,
     "headers": format_columns.DictColumn,
-    **dict.fromkeys(("names", "allow", "tls_alpn"), format_columns.ListColumn),
+    **dict.fromkeys(("names", "allow", "tls_alpn", "callers"), format_columns.ListColumn),
 }
 _COLUMNS = {
     "id": "ID",

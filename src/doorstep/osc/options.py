@@ -20,12 +20,14 @@ _VALUES = {
     "health_check_path": ("<path>", "Check backends with a GET of this path"),
     "health_check_port": ("<port>", "Check backends on this port"),
     "last_port": ("<port>", "Carry every port from --port to this one"),
+    "direction": ("<out|in>", "With `in`, callers reach --port inside guests"),
     "balance": ("<way>", "Choose a backend by instance (the default), first, or connection"),
 }
 # Each of these fields is a list, with its option, placeholder and help. The option replaces the whole list.
 _LISTS = {
     "names": ("serve-name", "<name>", "DNS name that guests reach the channel by, which may begin with '*.'"),
     "allow": ("allow", "<'METHOD /prefix'>", "Allow only such HTTP requests"),
+    "callers": ("caller", "<name>", "DNS name in the certificate of a caller of an inbound channel"),
     "tls_alpn": ("tls-alpn", "<protocol>", "Protocol to offer to backends, such as h2"),
 }
 # Each field has its option, and what that does when it is on.

@@ -13,6 +13,7 @@ import sys
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from aiohttp.http_exceptions import HttpProcessingError
 
 from doorstep import __version__
 from doorstep.common.contracts import paths
+from doorstep.common.contracts.devices import GATEWAY_DEVICE
 from doorstep.common.contracts.table import Counters, ResponderSettings, Update
 from doorstep.hypervisor import netns, ownership
 from doorstep.hypervisor.passwords import Passwords
@@ -87,6 +89,14 @@ def _open_as_root(directory: StateDirectory, known: LiveTable) -> _Opened:
     )
 
 
+def _gateway_socket(family: int, kind: int) -> socket.socket:
+    made = socket.socket(family, kind)
+    if kind == socket.SOCK_STREAM:
+        # A slot's IPv6 address is link-local, and so means nothing without its link.
+        made.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, GATEWAY_DEVICE.encode())
+    return made
+
+
 def _open_icmp(has_ipv6: bool) -> list[socket.socket]:
     try:
         return [icmp.open_socket(family) for family in (socket.AF_INET, socket.AF_INET6)[: 1 + has_ipv6]]
@@ -112,6 +122,7 @@ def _needing_root(settings: ResponderSettings) -> tuple[object, ...]:
         settings.metadata_dir,
         settings.access_log,
         settings.has_resolver,
+        settings.inbound,
     )
 
 
@@ -145,8 +156,24 @@ async def _serve(known: LiveTable, opened: _Opened) -> None:
     # uvloop closes a Unix server that nothing refers to, at the next garbage collection.
     servers = []
 
-    def gateway_socket(family: int) -> socket.socket:
-        return opened.gateway.submit(socket.socket, family, socket.SOCK_DGRAM).result()
+    def gateway_socket(family: int, kind: int = socket.SOCK_DGRAM) -> socket.socket:
+        return opened.gateway.submit(_gateway_socket, family, kind).result()
+
+    inbound_failure = ""
+    if known.settings.inbound:
+        from doorstep.responder.inbound.guests import Guests
+        from doorstep.responder.inbound.server import Listener
+
+        guests = Guests(known, lease, partial(gateway_socket, kind=socket.SOCK_STREAM))
+        try:
+            if log is None:
+                raise OSError(0, "the access log cannot be opened")
+            servers.append(
+                await Listener(known, lease, guests, partial(log.write, is_guests=False)).start(known.settings.inbound)
+            )
+        except OSError as error:
+            inbound_failure = f"no caller is let in: {error.strerror}"
+            LOG.error("%s", inbound_failure)
 
     if opened.resolver:
         from doorstep.responder.resolver.names import Names
@@ -171,7 +198,15 @@ async def _serve(known: LiveTable, opened: _Opened) -> None:
                     LOG.info("exiting, to be started with new settings")
                     stopping.set()
                     return
-                counts = relay.counters(), LIMITED, routes.refused, routes.would_stop, lease.waits, relay.usage()
+                counts = (
+                    relay.counters(),
+                    LIMITED,
+                    routes.refused,
+                    routes.would_stop,
+                    lease.waits,
+                    relay.usage(),
+                    inbound_failure,
+                )
                 writer.write(
                     msgspec.json.encode(Counters(__version__, len(routes.documents.long_polls), *counts)) + b"\n"
                 )

@@ -33,9 +33,10 @@ class AccessLog:
             if line.startswith(b"service="):
                 self.write(line)
 
-    def write(self, line: bytes) -> None:
+    def write(self, line: bytes, is_guests: bool = True) -> None:
+        """A caller's line is outside the VM's share, so that a guest cannot crowd it out."""
         try:
-            if self._admits(line):
+            if not is_guests or self._admits(line):
                 os.write(self._target, time.strftime("%Y-%m-%dT%H:%M:%SZ ", time.gmtime()).encode() + line + b"\n")
         except OSError as error:
             complain(f"the access log lost a line: {error.strerror}")

@@ -98,6 +98,7 @@ class Documents:
         listed = [
             {"name": each.name, "protocol": each.protocol, "port": each.port, "description": each.description}
             | {key: getattr(each, key) for key in ("last_port", "names") if getattr(each, key)}
+            | ({"direction": "in", "callers": each.callers} if each.callers else {})
             for each in sorted(granted, key=lambda each: (each.name, each.protocol, each.port))
         ]
         return _tagged({"channels": listed})

@@ -29,6 +29,8 @@ class LiveTable:
         self.slots: dict[int, tuple[str, str]] = {}
         # Each port maps to the key of its VM's share.
         self.shares: dict[str, str] = {}
+        # Each port maps to its guest's key.
+        self.keys: dict[str, str] = {}
         self.observers: list[Callable[[], None]] = []
         self._waiting: dict[str, set[asyncio.Future[None]]] = defaultdict(set)
         self.apply(first)
@@ -51,10 +53,12 @@ class LiveTable:
         former = _edit(self.guests, update.guests, update.reset)
         for old in filter(None, former.values()):
             self.shares.pop(old.port_id, None)
+            self.keys.pop(old.port_id, None)
             for slot, _ in old.slots:
                 self.slots.pop(slot, None)
         for key in former.keys() & self.guests.keys():
             self.shares[self.guests[key].port_id] = self.share_of(key)
+            self.keys[self.guests[key].port_id] = key
             self.slots |= {slot: (key, address) for slot, address in self.guests[key].slots}
         topics = {*former, *_edit(self.trunks, update.trunks, update.reset)}
         if _edit(self.channels, update.channels, update.reset) | _edit(self.grants, update.grants, update.reset):

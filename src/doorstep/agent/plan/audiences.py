@@ -15,6 +15,8 @@ class Audience(NamedTuple):
     project_id: str
     # The port's own comes first.
     networks: tuple[Network, ...]
+    # The port's own network is another project's.
+    is_guest_there: bool
 
 
 def other_networks(ports: Iterable[Port]) -> dict[str, tuple[Network, ...]]:

@@ -18,7 +18,7 @@ from doorstep.agent.plan.ports import PlannedPorts, PortPlan, plan_ports
 from doorstep.agent.plan.slots import SlotPool
 from doorstep.agent.snapshot import Services, Skipped, Snapshot
 from doorstep.common.contracts.devices import GATEWAY_PORT, Attachment, MetadataPort, SwitchPort
-from doorstep.common.contracts.table import ResponderSettings, Table
+from doorstep.common.contracts.table import InboundSettings, ResponderSettings, Table
 from doorstep.common.contracts.troubles import Trouble
 from doorstep.common.model.cache import PortCache
 from doorstep.common.model.channels import EVERYONE
@@ -122,6 +122,12 @@ def _steering(planned: PlannedPorts, attachments: Set[Attachment], switch: Switc
     return dict(bridges)
 
 
+def _inbound(services: Services) -> InboundSettings | None:
+    if not ((settings := services.settings.inbound) and (own := services.inbound_credentials)):
+        return None
+    return InboundSettings(settings.listen, (own.client or b"").decode(), (own.ca or b"").decode())
+
+
 def _plan_services(services: Services, environment: Environment) -> tuple[ProxyConfig, ResponderSettings]:
     settings = services.settings
     responder_settings = ResponderSettings(
@@ -140,6 +146,7 @@ def _plan_services(services: Services, environment: Environment) -> tuple[ProxyC
         nova_seconds=settings.timeouts.server,
         aliases=settings.aliases,
         audit=settings.audit,
+        inbound=_inbound(services),
         has_resolver=any(each.channel.protocol == "dns" for each in services.listeners),
         tokens_per_minute=settings.issuer.tokens_per_minute if settings.issuer else None,
     )

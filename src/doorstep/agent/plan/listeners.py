@@ -34,13 +34,16 @@ def access(listeners: Sequence[Listener], audiences: Mapping[str, Audience]) -> 
     for each in to_all:
         common.take(each.channel)
     channels, clashes = {EVERYONE: to_all}, dict[str, Trouble]()
-    for key, (project_id, networks) in audiences.items():
+    for key, (project_id, networks, is_guest_there) in audiences.items():
         claims, chosen = Claims(), dict[str, Listener]()
         for number, (network_id, opened) in enumerate(networks):
             offered = [
                 each for each in local if network_id in each.channel.networks or project_id in each.channel.projects
             ]
             for each in (*offered, *filter(None, map(from_api.get, sorted(opened)))):
+                # Only a network's owner can let callers in, and only to its own VMs' NICs on that network.
+                if each.channel.is_inbound and (number or (is_guest_there and each.from_api)):
+                    continue
                 if each.name not in chosen and id(each.channel) in suspects:
                     if found := common.clash(each.channel) or claims.clash(each.channel):
                         message = f"channel {each.channel.name!r} is not served on network {network_id}: "
@@ -123,4 +126,5 @@ def _entry(listener: Listener, is_used: bool) -> ChannelEntry:
         names=channel.names,
         balance=channel.balance,
         announces=channel.announces,
+        callers=channel.callers,
     )

@@ -136,7 +136,12 @@ def _identity_giver(parent: Port | Skipped | None) -> Port | TrunkParent | None:
 
 def _needs(port: Port, holder: str, others: tuple[audiences.Network, ...], integration_bridge: str) -> _Needs:
     port = replace(shares.with_share(port, holder), other_networks=audiences.digest(others))
-    audience = port.audience, audiences.Audience(port.project_id, ((port.network_id, port.api_channels), *others))
+    audience = (
+        port.audience,
+        audiences.Audience(
+            port.project_id, ((port.network_id, port.api_channels), *others), port.layers.network_is_foreign
+        ),
+    )
     attachment = wiring.attachment_for(port.ingress, integration_bridge)
     guarded_as = vm_key(port.project_id, port.instance_id)
     return _Needs(

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from doorstep.agent.plan.host import Plan
 from doorstep.common.contracts.grants import is_granted, kind_at
+from doorstep.common.model.addresses import FIRST_OWN_PORT
 from doorstep.common.model.channels import EVERYONE, METADATA_PORT
 
 
@@ -34,7 +35,9 @@ def forbidden(connections: Iterable[Connection], plan: Plan, listeners: Mapping[
             return False
         listener = listeners.get(f"{connection.peer}:{connection.peer_port}")
         kinds = (kind_at(connection.port, audience) for audience in (guest.audience, EVERYONE))
-        has_port = connection.port == METADATA_PORT or any(map(plan.grants_map.__contains__, kinds))
+        # The responder itself ends its connections into guests.
+        is_own = connection.port >= FIRST_OWN_PORT
+        has_port = is_own or connection.port == METADATA_PORT or any(map(plan.grants_map.__contains__, kinds))
         return has_port and (listener is None or is_granted(plan.table.grants, listener, guest))
 
     return [each for each in connections if each.is_open and not is_allowed(each)]

@@ -52,6 +52,7 @@ class Inputs:
         self._file = ChannelsFile(directory)
         self._nova_credentials = credentials.for_nova(settings.nova)
         self._issuer_credentials = Credentials()
+        self._inbound_credentials: Credentials | None = None
         self._credentials: dict[tuple[object, ...], Credentials] = {}
         self._api: tuple[str | None, Mapping[str, Channel], list[Trouble]] = None, {}, []
         self._chosen_from: tuple[object, ...] = ()
@@ -143,6 +144,7 @@ class Inputs:
             [each.host for each in channel.backends if each.is_name] for channel, _ in self._channels
         ]
         self._secret_paths = credentials.nova_paths(settings.nova) + credentials.issuer_paths(settings.issuer)
+        self._secret_paths += credentials.inbound_paths(settings.inbound)
         self._secret_paths += filter(None, (settings.southbound.certificate, settings.southbound.ca_file))
         for channel, _ in self._channels:
             self._secret_paths += credentials.channel_paths(channel, settings.secrets_dir)
@@ -170,10 +172,22 @@ class Inputs:
             remedy = "if it is right for a name, set [doorstep] nova_tls_server_name"
             message = f"Nova's certificate at {address} is refused: {self._verdicts[address]}; {remedy}"
             troubles.append(Trouble(Code.CREDENTIALS_REFUSED if pins else Code.NOVA_DOWN, message))
-        issuer = self._issuer(troubles)
+        issuer, inbound = self._issuer(troubles), self.settings.inbound
+        try:
+            self._inbound_credentials = credentials.for_inbound(inbound) if inbound else None
+        except InputError as error:
+            outcome = "the last good ones stay in force" if self._inbound_credentials else "no caller is let in"
+            troubles.append(Trouble(Code.CREDENTIALS_REFUSED, f"{error} ({outcome})"))
         self.troubles = troubles
         return Services(
-            self.settings, nova_servers, self._nova_credentials, listeners, self._file.digest, pins, *issuer
+            self.settings,
+            nova_servers,
+            self._nova_credentials,
+            listeners,
+            self._file.digest,
+            pins,
+            *issuer,
+            self._inbound_credentials,
         )
 
     def _issuer(self, troubles: list[Trouble]) -> tuple[Servers, Credentials]:

@@ -50,7 +50,18 @@ NO_EFFECT = {
 _HOMES = {option.name: section for section, options in OPTIONS.items() for option in options}
 _ALSO_READ = {(old.group, old.name) for each in OPTIONS["DEFAULT"] for old in each.deprecated_opts}
 # Neutron's files use these names in other sections, for other things.
-_COMMON_WORDS = ("driver", "user", "debug", "max_connections", "enabled", "aliases", "tokens", "user_data", "identity")
+_COMMON_WORDS: tuple[str, ...] = (
+    "driver",
+    "user",
+    "debug",
+    "max_connections",
+    "enabled",
+    "aliases",
+    "tokens",
+    "user_data",
+    "identity",
+)
+_COMMON_WORDS += ("listen", "certificate")
 _TYPO_LIKENESS = 0.88
 
 
@@ -73,6 +84,8 @@ def examine(settings: Settings, mentions: Sequence[Mention]) -> Findings:
     findings.attempt(credentials.for_nova, settings.nova)
     if settings.issuer:
         findings.attempt(credentials.for_issuer, settings.issuer)
+    if settings.inbound:
+        findings.attempt(credentials.for_inbound, settings.inbound)
     findings.attempt(daemons.unprivileged_user, settings.user)
     _check_sources(settings, mentions, findings)
     if any(remote.startswith("ssl:") for remote in _southbound_remotes(settings)):

@@ -32,6 +32,7 @@ class Datapath:
         port: PlannedPort,
         interface: Interface | None,
         service: tuple[str, int],
+        is_ipv6: bool = False,
     ) -> None:
         self._settings, self._switch, self._port, self._interface = settings, switch, port, interface
         self._transport, self._number = service
@@ -40,7 +41,7 @@ class Datapath:
         own, attachment = switch.own_interfaces, port.attachment
         self._outer, self._inner, self._gateway = own[attachment.outer], own[attachment.inner], own[GATEWAY_PORT]
         # A guest reaches the IPv6 address from its link-local one, which is all that port security admits to it.
-        self.address = next((each for each in port.addresses if is_ipv4(each)), LINK_LOCAL)
+        self.address = next((each for each in port.addresses if is_ipv4(each) and not is_ipv6), LINK_LOCAL)
         self.slot = port.slots[self.address]
         if self.address == LINK_LOCAL:
             self._guest = link_local_of(port.mac)
@@ -75,6 +76,12 @@ class Datapath:
             journey = self._follow(self._outer, reply, is_reply=True)
         self._require(journey, self._interface, "the reply", "ingress")
         return f"reaches {self._interface.name}"
+
+    def into(self) -> None:
+        """Follow a connection that the gateway opens to the service's port inside the guest."""
+        if self._is_ovn and self._interface:
+            opening = self._packet(self._service_mac, self._port.mac, self._metadata, self._guest, is_reply=False)
+            self._require(self._follow(self._outer, opening), self._interface, "the connection", "ingress")
 
     def _follow(self, start: Interface, packet: str, is_reply: bool = False) -> Journey:
         return switch_trace.follow(

@@ -135,6 +135,9 @@ class _Trace:
         identity = f"{owner}, project {port.project_id}, network {port.network_id}"
         yield "binding", lambda: "; ".join((identity, *port.omissions))
         yield "attachment", self._attachment
+        if self._channel and self._channel.callers:
+            yield from self._inbound_checks(self._channel, self._switch.interfaces.get(name or ""))
+            return
         interface: Interface | None = self._switch.interfaces.get(name or "")
         path = Datapath(self._settings, self._switch, port, interface, self._service)
         yield "flows", path.there
@@ -159,6 +162,17 @@ class _Trace:
         yield "frames", lambda: frames.check(self._settings.ovs_rundir, port)
         if not self._channel:
             yield "identity", self._identity
+
+    def _inbound_checks(self, channel: ChannelReport, interface: Interface | None) -> Checks:
+        def listener() -> str:
+            if not self._settings.inbound:
+                raise BrokenError("this host has no listener for inbound channels", "set the options of [inbound]")
+            self._check_certificates(credentials.inbound_paths(self._settings.inbound))
+            return f"lets {', '.join(channel.callers)} in"
+
+        yield "grant", lambda: self._grant(channel)
+        yield "listener", listener
+        yield "flows", Datapath(self._settings, self._switch, self._port, interface, self._service).into
 
     def _identity(self) -> str | None:
         settings, port = self._settings.issuer, self._port

@@ -23,7 +23,7 @@ def of_host(settings: Settings, channels: Iterable[Channel]) -> tuple[Certificat
     nova, issuer, southbound = settings.nova, settings.issuer, settings.southbound
     own = [(southbound.certificate, southbound.private_key), (nova.client_cert if nova.tls else None, nova.client_key)]
     authorities = [southbound.ca_file, nova.ca_file if nova.tls and not nova.insecure else None]
-    authorities.append(issuer.ca_file if issuer else None)
+    authorities += [issuer.ca_file if issuer else None, settings.inbound.callers_ca if settings.inbound else None]
     for each in channels:
         own.append((settings.secrets_dir / each.tls_client_cert if each.tls_client_cert else None, None))
         authorities.append(settings.secrets_dir / each.tls_ca if each.tls_ca else None)
@@ -36,6 +36,11 @@ def of_host(settings: Settings, channels: Iterable[Channel]) -> tuple[Certificat
             found.update((path, each) for each in of_authority(path))
     with contextlib.suppress(InputError):
         found |= {issuer.host_certificate: of_client(issuer.host_certificate, needs_name=True)} if issuer else {}
+    with contextlib.suppress(InputError):
+        if settings.inbound and (
+            (listening := of_server(settings.inbound.certificate)).fault or settings.inbound.certificate not in found
+        ):
+            found[settings.inbound.certificate] = listening
     return tuple(found.values())
 
 

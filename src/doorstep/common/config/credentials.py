@@ -11,7 +11,7 @@ from pathlib import Path
 
 from doorstep.common import syscalls
 from doorstep.common.config import files
-from doorstep.common.config.settings import Issuer, Nova
+from doorstep.common.config.settings import Inbound, Issuer, Nova
 from doorstep.common.errors import InputError
 from doorstep.common.model import text
 from doorstep.common.model.channels import Channel, Credentials
@@ -33,6 +33,14 @@ def nova_paths(nova: Nova) -> list[Path]:
 
 def issuer_paths(issuer: Issuer | None) -> list[Path]:
     return [issuer.ca_file or system_bundle(), issuer.host_certificate] if issuer else []
+
+
+def inbound_paths(inbound: Inbound | None) -> list[Path]:
+    return [inbound.callers_ca, inbound.certificate] if inbound else []
+
+
+def for_inbound(inbound: Inbound) -> Credentials:
+    return Credentials(ca=authority(inbound.callers_ca), client=certificate_and_key(inbound.certificate))
 
 
 def channel_paths(channel: Channel, secrets_dir: Path) -> list[Path]:

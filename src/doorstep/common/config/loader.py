@@ -11,7 +11,7 @@ from pathlib import Path
 
 from doorstep.common.config.options import OPTIONS
 from doorstep.common.config.reader import Mention, Options, Reader, as_listen, as_origin, as_path, one_of, read_files
-from doorstep.common.config.settings import Issuer, Limits, Nova, Rate, Settings, Southbound, Timeouts
+from doorstep.common.config.settings import Inbound, Issuer, Limits, Nova, Rate, Settings, Southbound, Timeouts
 from doorstep.common.errors import InputError
 from doorstep.common.model import policy, text
 from doorstep.common.model.channels import Endpoint, parse_endpoint, parse_host
@@ -131,14 +131,27 @@ def _policy(read: Reader) -> policy.Overrides:
     return tuple(sorted(pair for pair in values.items() if pair[1] != getattr(policy.Policy(), pair[0])))
 
 
+def _own_key(read: Reader, section: str, name: str) -> Path:
+    file = read.required(section, name, as_path)
+    secrets_dir = os.path.realpath(read.required("doorstep", "secrets_dir", as_path))
+    if any(path.is_relative_to(secrets_dir) for path in (file, Path(os.path.realpath(file)))):
+        cause = "must not be in [doorstep] secrets_dir, whose files an admin of the channels API can read"
+        raise read.error(section, name, cause)
+    return file
+
+
+def _inbound(read: Reader) -> Inbound | None:
+    if (listen := read.optional("inbound", "listen", as_listen)) is None:
+        return None
+    if not read.optional("doorstep", "access_log", as_path):
+        raise read.error("inbound", "listen", "needs [doorstep] access_log, where each caller is logged")
+    return Inbound(listen, _own_key(read, "inbound", "certificate"), read.required("inbound", "callers_ca", as_path))
+
+
 def _issuer(read: Reader) -> Issuer | None:
     if (endpoint := read.optional("identity", "issuer", as_origin)) is None:
         return None
-    certificate = read.required("identity", "host_certificate", as_path)
-    secrets_dir = os.path.realpath(read.required("doorstep", "secrets_dir", as_path))
-    if any(path.is_relative_to(secrets_dir) for path in (certificate, Path(os.path.realpath(certificate)))):
-        cause = "must not be in [doorstep] secrets_dir, whose files an admin of the channels API can read"
-        raise read.error("identity", "host_certificate", cause)
+    certificate = _own_key(read, "identity", "host_certificate")
     ca_file = read.optional("identity", "issuer_ca", as_path)
     return Issuer(endpoint, ca_file, certificate, read.number("identity", "tokens_per_minute"))
 
@@ -174,6 +187,7 @@ def _settings(read: Reader) -> Settings:
         metrics_listen=read.optional("doorstep", "metrics_listen", as_listen),
         access_log=read.optional("doorstep", "access_log", as_path),
         issuer=_issuer(read),
+        inbound=_inbound(read),
         policy=_policy(read),
         enforced=read.optional("metadata_policy", "enforced", policy.parse_keys) or (),
         aliases=read.optional("metadata_policy", "aliases", policy.parse_aliases) or (),

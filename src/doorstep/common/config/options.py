@@ -152,6 +152,13 @@ OPTIONS: dict[str, list[Any]] = {
         cfg.StrOpt("host_certificate", help="This host's certificate and its key. It may not be in `secrets_dir`."),
         _count("tokens_per_minute", 60, "Requests for an identity token a minute, for each VM. 0 is unlimited."),
     ],
+    "inbound": [
+        cfg.StrOpt(
+            "listen", help="HOST:PORT for the callers of inbound channels, such as `0.0.0.0:9471`. Off if unset."
+        ),
+        cfg.StrOpt("certificate", help="The listener's certificate and its key. It may not be in `secrets_dir`."),
+        cfg.StrOpt("callers_ca", help="CA file that verifies callers."),
+    ],
     "ovs": [
         cfg.StrOpt("ovsdb_connection", help="The local OVSDB. If unset, `db.sock` in `ovs_rundir`."),
     ],

@@ -22,7 +22,7 @@ MAX_OPTIONS = 5000
 # Each $ can multiply the length of a value, and of the values that refer to it.
 MAX_REFERENCES = 16
 
-_OWN_SECTIONS = ("doorstep", "metadata_policy", "identity", "issuer")
+_OWN_SECTIONS = ("doorstep", "metadata_policy", "identity", "inbound", "issuer")
 _SECTION = re.compile(r"\s*\[([^\]]*)\]\s*([#;].*)?")
 _ASSIGNMENT = re.compile(r"\s*([\w.-]+)\s*=(.*)")
 Value = TypeVar("Value")

@@ -81,6 +81,13 @@ class Issuer:
 
 
 @dataclass(frozen=True, slots=True)
+class Inbound:
+    listen: tuple[str, int]
+    certificate: Path
+    callers_ca: Path
+
+
+@dataclass(frozen=True, slots=True)
 class Settings:
     state_path: Path
     debug: bool
@@ -102,6 +109,7 @@ class Settings:
     metrics_listen: tuple[str, int] | None
     access_log: Path | None
     issuer: Issuer | None
+    inbound: Inbound | None
     # These keys of [metadata_policy] differ from the defaults.
     policy: Overrides
     enforced: tuple[str, ...]

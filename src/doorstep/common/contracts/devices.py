@@ -3,6 +3,8 @@
 from msgspec import Struct
 
 BRIDGE = "br-doorstep"
+# This is the gateway's own end of its link, inside its namespace.
+GATEWAY_DEVICE = "gateway"
 GATEWAY_PORT = "ds-gateway"
 # The names of an attachment's two ends begin with these.
 OUTER_VETH, INNER_VETH = "dso-", "dsi-"

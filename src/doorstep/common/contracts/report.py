@@ -86,6 +86,8 @@ class ChannelReport(Struct, frozen=True):
     # Guests reach it by these names.
     served_names: tuple[str, ...] = ()
     announces: str = ""
+    # Only an inbound channel has any.
+    callers: tuple[str, ...] = ()
 
     def is_open_to(self, guest: Identity) -> bool:
         return is_granted(self.grants, self.listener, guest)

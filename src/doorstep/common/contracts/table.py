@@ -17,6 +17,13 @@ from doorstep.common.model.difference import edits
 from doorstep.common.model.policy import Policy
 
 
+class InboundSettings(Struct, frozen=True):
+    listen: tuple[str, int]
+    # These are in PEM.
+    certificate: str
+    callers_ca: str
+
+
 class ResponderSettings(Struct, frozen=True):
     namespace: str
     ipv6: bool
@@ -38,6 +45,7 @@ class ResponderSettings(Struct, frozen=True):
     # This is None on a host with no issuer.
     tokens_per_minute: int | None = None
     has_resolver: bool = False
+    inbound: InboundSettings | None = None
 
 
 class GuestEntry(Identity, frozen=True, kw_only=True):
@@ -99,6 +107,8 @@ class ChannelEntry(Struct, frozen=True):
     names: tuple[str, ...] = ()
     balance: str = "instance"
     announces: str = ""
+    # Only an inbound channel has any.
+    callers: tuple[str, ...] = ()
 
     @property
     def ports(self) -> range:
@@ -184,3 +194,5 @@ class Counters(Struct, frozen=True):
     lease_waits: int = 0
     # These are by PROJECT/LISTENER.
     usage: dict[str, Usage] = field(default_factory=dict)
+    # This says why the listener for inbound channels does not listen, if it does not.
+    inbound_failure: str = ""

@@ -8,6 +8,7 @@ A slot also has an alias for each NIC of its VM: 241.SLOT.NIC, where the slot ta
 fe80:1:2:SLOT::NIC. A reply to an alias finds the NIC that the request came by, with no state.
 """
 
+from collections.abc import Sequence
 from ipaddress import IPv6Address
 
 METADATA_V4 = "169.254.169.254"
@@ -23,6 +24,8 @@ NEXT_HOP_V6 = "fe80::1"
 FORWARDED_V4 = ("240.0.255.1", "240.0.255.2", "240.0.255.3")
 # A connection that is to be refused reaches the gateway at one of these.
 REFUSING_V4, REFUSING_V6 = "240.1.0.0/16", "fe80:1:3::/112"
+# The gateway's own connections into guests come from this port and those above it.
+FIRST_OWN_PORT = 49152
 SLOT_COUNT = 65000
 # The MTU of the pool's route. A guest with another gets routes of its own.
 USUAL_MTU = 1500
@@ -71,6 +74,14 @@ def link_local_of(mac: str) -> str:
     octets = bytes.fromhex(mac.replace(":", ""))
     interface_id = bytes([octets[0] ^ 2]) + octets[1:3] + b"\xff\xfe" + octets[3:]
     return str(IPv6Address("fe80::") + int.from_bytes(interface_id))
+
+
+def slot_to_dial(slots: Sequence[tuple[int, str]], link_local: str) -> str:
+    """Return the address at which the gateway reaches a guest: its first IPv4 one, or else its link-local one."""
+    slot, address = min(slots, key=lambda each: (not is_ipv4(each[1]), each[1] != LINK_LOCAL))
+    if address == LINK_LOCAL:
+        return str(IPv6Address(slot_v6(slot)) + int(IPv6Address(link_local)) % 2**64)
+    return slot_v4(slot) if is_ipv4(address) else slot_v6(slot, "1")
 
 
 def is_alias(peer: str) -> bool:

@@ -98,6 +98,12 @@ class Channel:
     # Each is a method, a space and a path's prefix, which may hold placeholders.
     allow: tuple[str, ...] = ()
     announce: bool = False
+    direction: str = "out"
+    callers: tuple[str, ...] = ()
+
+    @property
+    def is_inbound(self) -> bool:
+        return self.direction == "in"
 
     @property
     def needs_lease(self) -> bool:
@@ -114,7 +120,8 @@ class Channel:
 
     @property
     def ports(self) -> range:
-        return range(self.port, (self.last_port or self.port) + 1)
+        """These are on the metadata addresses."""
+        return range(0) if self.is_inbound else range(self.port, (self.last_port or self.port) + 1)
 
     @property
     def tcp_ports(self) -> range:
@@ -163,12 +170,31 @@ def parse_channel(name: str, table: Mapping[str, object], channel_id: str | None
                 raise ChannelError(name, key, str(error)) from None
     if values.get("protocol") == "dns":
         values = {"port": DNS_PORT, "backends": (), **values}
+    if values.get("direction") == "in":
+        return _inbound(name, values, channel_id)
+    if values.get("callers"):
+        raise ChannelError(name, "callers", 'needs direction = "in"')
     if values.get("allow") == ():
         raise ChannelError(name, "allow", "must not be empty; leave it out to allow everything")
     _check_together(name, values)
     _check_ports(name, values)
     if values.get("last_port") == values["port"]:
         del values["last_port"]
+    return _channel(name, values, channel_id)
+
+
+def _inbound(name: str, values: dict[str, Any], channel_id: str | None) -> Channel:
+    for key in ("protocol", "port", "callers"):
+        if not values.get(key):
+            raise ChannelError(name, key, "is required")
+    if values["protocol"] != "tcp":
+        raise ChannelError(name, "protocol", "must be tcp for an inbound channel")
+    for key in (key for key, value in values.items() if value and key not in _OF_INBOUND):
+        raise ChannelError(name, key, "does not apply to an inbound channel")
+    return _channel(name, values | {"backends": ()}, channel_id)
+
+
+def _channel(name: str, values: dict[str, Any], channel_id: str | None) -> Channel:
     values.setdefault("idle_timeout", _DEFAULT_IDLE_TIMEOUT[values["protocol"]])
     if EVERYONE in values.get("projects", ()):
         values["networks"], values["projects"] = frozenset([EVERYONE]), frozenset()
@@ -395,6 +421,8 @@ _KEYS: dict[str, Callable[[object], object]] = {
     "names": _each(_name, MAX_NAMES),
     "allow": _each(_allowed, MAX_ALLOWED),
     "announce": _boolean,
+    "direction": _one_of(("out", "in")),
+    "callers": _each(lambda value: _server_name(value).removesuffix("."), MAX_NAMES),
     "tls_alpn": _each(_alpn, 8),
     "description": _description,
     "networks": _grants,
@@ -410,6 +438,7 @@ _KEYS: dict[str, Callable[[object], object]] = {
     "health_check_path": _path,
     "health_check_port": _port,
 }
+_OF_INBOUND = "protocol", "port", "description", "networks", "projects", "direction", "callers"
 _ONLY_FOR = {
     "proxy_protocol": ("tcp", "udp"),
     "headers": ("http",),

@@ -40,6 +40,7 @@ PRIVATE_SETTINGS: dict[str, object] = {
     "allow": None,
 }
 SETTINGS = {"description": "", "names": None, "last_port": None, "announce": False, **PRIVATE_SETTINGS}
+SETTINGS |= {"direction": None, "callers": None}
 ADMIN_ONLY = (*PRIVATE_SETTINGS, "projects", "project_id", "tenant_id")
 
 _WRITABLE = {"allow_post": True, "allow_put": True, "is_visible": True}

@@ -80,9 +80,13 @@ def update(context: Any, row: ChannelRow, changes: Mapping[str, Any]) -> set[str
 
 
 def delete(context: Any, row: ChannelRow) -> None:
-    if count := context.session.query(OpeningRow).filter(OpeningRow.channel_id == row.id).count():
+    if count := _openings(context, row):
         raise refusals.ChannelInUse(name=row.name, count=count)
     context.session.delete(row)
+
+
+def _openings(context: Any, row: ChannelRow) -> int:
+    return int(context.session.query(OpeningRow).filter(OpeningRow.channel_id == row.id).count())
 
 
 def _visible(context: Any) -> Any:
@@ -99,17 +103,31 @@ def _save(context: Any, row: ChannelRow, fields: Mapping[str, Any]) -> set[str]:
     except ChannelError as error:
         raise refusals.InvalidChannel(key=error.key, cause=error.cause) from None
 
+    for key in ("mandatory", "is_default"):
+        if fields[key] and channel.is_inbound:
+            raise refusals.InvalidChannel(key=key, cause="only a network's owner can open an inbound channel")
+    before = definitions.parsed(row) if row.settings else None
+    if (
+        before
+        and channel.is_inbound
+        and (before.is_inbound, before.port) != (True, channel.port)
+        and _openings(context, row)
+    ):
+        raise refusals.ChannelAgreedTo(name=row.name)
     others = context.session.query(ChannelRow).filter(ChannelRow.id != row.id)
     if other := others.filter_by(name=channel.name).first():
         raise refusals.ChannelNameTaken(id=other.id, name=other.name)
     # The lock keeps two edits that clash from passing each other.
-    known = [definitions.parsed(each) for each in others.with_for_update(read=True)]
+    known = [definitions.parsed(each) for each in others.with_for_update()]
     if len({socket for each in (channel, *known) for socket in each.sockets}) > MAX_PORTS:
         raise refusals.TooManyPorts(limit=MAX_PORTS)
 
     # Only what was set is kept, so that the rest follows the defaults.
     settings = {key: getattr(channel, key) for key in api.SETTINGS if keys[key] and getattr(channel, key)}
     settings["backends"] = [str(backend) for backend in channel.backends]
+    if not channel.is_inbound:
+        # An older agent refuses a channel with a key that it does not know.
+        settings.pop("direction", None)
     if "headers" in settings:
         settings["headers"] = keys["headers"]
     row.name, row.protocol, row.port = channel.name, channel.protocol, channel.port

@@ -23,6 +23,10 @@ class ChannelsClash(exceptions.Conflict):
     message = "Channels %(one)s and %(other)s both have %(wanted)s, so they cannot both be open on %(where)s."
 
 
+class ChannelAgreedTo(exceptions.Conflict):
+    message = "Channel %(name)s is open on networks whose owners have not agreed to that port being reached in guests."
+
+
 class TooManyPorts(exceptions.Conflict):
     message = "The channels would have more than %(limit)s ports together, which is the limit."
 

@@ -45,6 +45,14 @@
       loop: "{{ (doorstep_earlier.files | map(attribute='path') | sort)[doorstep_files | length :] }}"
       register: doorstep_unlinked
 
+- name: Copy the certificates and other files
+  ansible.builtin.copy:
+    src: "{{ item }}"
+    dest: /etc/doorstep/
+    mode: "0600"
+  loop: "{{ doorstep_files }}"
+  diff: false
+
 - name: Write Doorstep's own options
   ansible.builtin.template:
     src: options.conf.j2

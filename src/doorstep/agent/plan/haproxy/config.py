@@ -58,7 +58,7 @@ class ProxyConfig:
 
 def proxy_config(services: Services, environment: Environment) -> ProxyConfig:
     settings = services.settings
-    proxied = [listener for listener in services.listeners if listener.channel.transport == "tcp"]
+    proxied = [listener for listener in services.listeners if listener.channel.tcp_ports]
     spare = _SPARE_DESCRIPTORS + 4 * settings.proxy_threads + len(services.nova_servers)
     spare += sum(len(each.servers) for each in proxied) + 2 * len(
         {port for each in proxied for port in each.channel.ports}

@@ -1,0 +1,1 @@
+"""Let callers with a certificate reach a port inside guests. Only a host with a listener imports this."""
