@@ -156,7 +156,8 @@ class Listener(Struct, frozen=True):
     def name(self) -> str:
         """The name changes when the channel becomes another, so that no grant carries over."""
         channel = self.channel
-        return f"{'in' if channel.is_inbound else channel.protocol}_{channel.port}_{'api' if self.from_api else 'file'}_{channel.id}"
+        kind = "in" if channel.is_inbound else channel.protocol
+        return f"{kind}_{channel.port}_{'api' if self.from_api else 'file'}_{channel.id}"
 
 
 class Pin(Struct, frozen=True):

@@ -90,9 +90,10 @@ class Gateway:
         return [path.name for path in netns.DIRECTORY.glob(f"{self._prefix}*")]
 
     def _route(self, prefix: str, mtu: int) -> str:
+        route = f"route replace {prefix} dev {GATEWAY_DEVICE}"
         if addresses.is_ipv4(prefix):
-            return f"route replace {prefix} via {addresses.NEXT_HOP_V4} dev {GATEWAY_DEVICE} onlink mtu {min(mtu, self._mtu)}"
-        return f"route replace {prefix} via {addresses.NEXT_HOP_V6} dev {GATEWAY_DEVICE} mtu {min(max(mtu, 1280), self._mtu)}"
+            return f"{route} via {addresses.NEXT_HOP_V4} onlink mtu {min(mtu, self._mtu)}"
+        return f"{route} via {addresses.NEXT_HOP_V6} mtu {min(max(mtu, 1280), self._mtu)}"
 
     def _read_routes(self) -> dict[str, int]:
         lines = ["route show table all"]

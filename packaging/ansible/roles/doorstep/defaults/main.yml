@@ -11,7 +11,7 @@ doorstep_volumes: [/etc/neutron:/etc/neutron:ro]
 doorstep_stock_service: neutron-ovn-metadata-agent
 doorstep_stock_files: []
 doorstep_options: {}
-doorstep_files: []
+doorstep_extra_files: []
 
 doorstep_issuer_options: {}
 doorstep_issuer_files: []

@@ -50,7 +50,7 @@
     src: "{{ item }}"
     dest: /etc/doorstep/
     mode: "0600"
-  loop: "{{ doorstep_files }}"
+  loop: "{{ doorstep_extra_files }}"
   diff: false
 
 - name: Write Doorstep's own options

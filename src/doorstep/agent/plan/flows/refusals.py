@@ -23,6 +23,7 @@ def refusal_flows(gateway: int, port: int, slot: int | None) -> Iterator[Flow]:
     """Refuse the guest with this link-local slot, or every guest."""
     sender = "" if slot is None else f",{Register.PORT}={slot}"
     for tcp, ip, refusing, _ in _FAMILIES:
-        match = f"{at(Stage.LEAVING, Rank.NEAR)},{Register.OUTPUT}={gateway:#x}{sender},{tcp},tp_dst={port},tcp_flags=+syn-ack"
+        opening = f"{tcp},tp_dst={port},tcp_flags=+syn-ack"
+        match = f"{at(Stage.LEAVING, Rank.NEAR)},{Register.OUTPUT}={gateway:#x}{sender},{opening}"
         address = f"set_field:{refusing.partition('/')[0]}->{ip}_dst,move:tcp_dst[]->{ip}_dst[0..15]"
         yield Flow(0, match, f"{address},set_field:0->tcp_dst,{LEAVE}")
