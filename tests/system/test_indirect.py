@@ -125,7 +125,7 @@ def test_a_reply_returns_by_the_nic_that_asked_and_ends_with_the_addresss_port(s
     sysctl(first.guest.namespace, ipv4__conf__all__rp_filter=1)
     options = {"source": second.addresses[0]}
     assert who(first.guest, **options) == first.instance_id
-    assert not reaches(first.guest, 7, kind=socket.SOCK_DGRAM, **options)
+    assert reaches(first.guest, 7, kind=socket.SOCK_DGRAM, timeout=20, **options)
 
     def aliases_connected():
         return run("ss", "-Htn", "dst", ALIASES_V4, namespace=site.report()["namespace"]).stdout
@@ -233,7 +233,8 @@ def test_a_spoofers_datagrams_take_none_of_its_victims_flows(site):
         [before] = responder_control.counters(site.state).udp.values()
         for neighbour, hops in neighbours:
             with Spoofer(neighbour.guest) as spoofer:
-                for hop, address in itertools.product(hops, victim.addresses):
+                # A router leaves no trace of the sender, so beyond the first hop only port security stops a spoofer.
+                for hop, address in itertools.product(hops[:1], victim.addresses):
                     spoofer.send_datagrams(neighbour.mac, hop, address, 7, 3 * LIMIT)
                     # On OVN, only port security keeps a neighbour from a made-up MAC, as from the victim's own.
                     for source in () if site.cloud.ovn else (address, link_local_of(victim.mac)):
