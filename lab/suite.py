@@ -19,7 +19,7 @@ _COMPUTING = {
 }
 # These are slow, and their files share no set-up.
 _BY_FILE = ("system", "operations")
-_BY_RUN_CLOUD = "tests/whole_cloud"
+_LONG_RUNS = "tests/whole_cloud", "tests/tools"
 
 
 def parts():
@@ -28,7 +28,7 @@ def parts():
     for path in sorted(files, key=lambda path: -path.stat().st_size):
         name = str(path.relative_to(CHECKOUT))
         commands[name] = (*_PYTEST, name)
-    return commands | {"all other tests": (*_PYTEST, *(f"--ignore={name}" for name in (*commands, _BY_RUN_CLOUD)))}
+    return commands | {"all other tests": (*_PYTEST, *(f"--ignore={name}" for name in (*commands, *_LONG_RUNS)))}
 
 
 if __name__ == "__main__":

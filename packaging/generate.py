@@ -36,7 +36,11 @@ its values together 16 references such as `$state_path`.
 def reference():
     lines = [INTRODUCTION]
     for section, options in (OPTIONS | ISSUER_OPTIONS).items():
-        where = ["This section goes in [the issuer's own file](issuer.md).", ""] if section in ISSUER_OPTIONS else []
+        where = (
+            ["This section goes in [the issuer's own file](identity.md#running-the-issuer).", ""]
+            if section in ISSUER_OPTIONS
+            else []
+        )
         lines += [f"## [{section}]", "", *where, "| Option | Default | Meaning |", "|---|---|---|"]
         for option in options:
             default = f"`{default_of(option)}`" if default_of(option) else ""

@@ -9,7 +9,18 @@ import subprocess
 import sys
 from pathlib import Path
 
-from lab.openstack.venvs import CACHE, CHECKOUT, CLOUDBASE_INIT, COMPUTE, KEYSTONE, NEUTRON, NOVA, TEMPEST
+from lab.openstack.venvs import (
+    ANSIBLE,
+    CACHE,
+    CHECKOUT,
+    CLOUDBASE_INIT,
+    COMPUTE,
+    HEAT,
+    KEYSTONE,
+    NEUTRON,
+    NOVA,
+    TEMPEST,
+)
 
 UV = Path(sys.executable).with_name("uv")
 
@@ -30,7 +41,9 @@ def _install_pinned(venv):
     print(f"Installing {venv.name} into {venv.path}", flush=True)
     if not venv.program("python").exists():
         uv("venv", "--quiet", "--clear", "--python", sys.executable, venv.path)
-    uv("pip", "install", "--quiet", "--compile-bytecode", "--python", venv.path, "-r", venv.pins)
+    # Ansible brings thousands of modules that are never run.
+    compiled = () if venv is ANSIBLE else ("--compile-bytecode",)
+    uv("pip", "install", "--quiet", *compiled, "--python", venv.path, "-r", venv.pins)
 
 
 def _install_checkout():
@@ -41,7 +54,7 @@ def _install_checkout():
 def main(names):
     """Install the environments with these names, or those that the tests need."""
     venvs = [venv for venv in (NOVA, NEUTRON, CLOUDBASE_INIT) if venv.name in names or not names]
-    venvs += [venv for venv in (KEYSTONE, COMPUTE, TEMPEST) if venv.name in names]
+    venvs += [venv for venv in (KEYSTONE, COMPUTE, TEMPEST, ANSIBLE, HEAT) if venv.name in names]
     CACHE.mkdir(parents=True, exist_ok=True)
     with open(CACHE / "install.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

@@ -53,6 +53,7 @@ CLOUDBASE_INIT = Venv("cloudbase-init")
 KEYSTONE = Venv("keystone")
 # Nova with what it needs to run servers: Placement, Glance and a driver for MariaDB.
 COMPUTE = Venv("compute")
+HEAT, ANSIBLE = Venv("heat"), Venv("ansible")
 TEMPEST = Venv("tempest")
 # The matrix sets this to "neutron26".
 NEUTRON = Venv(os.environ.get("DOORSTEP_LAB_NEUTRON", "neutron"))

@@ -19,7 +19,7 @@ def token_check(account):
 
 def _rules_for_the_issuer():
     """These are the manual's own lines."""
-    return (CHECKOUT / "docs/issuer.md").read_text().partition("```yaml\n")[2].partition("```")[0]
+    return (CHECKOUT / "docs/identity.md").read_text().partition("```yaml\n")[2].partition("```")[0]
 
 
 class ControlPlane:

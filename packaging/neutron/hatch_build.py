@@ -9,7 +9,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 from hatchling.metadata.plugin.interface import MetadataHookInterface
 
 ROOT = Path(__file__).resolve().parents[2]
-_PARTS = ("__init__.py", "common", "neutron", "osc")
+_PARTS = runpy.run_path(str(ROOT / "packaging/neutron_archive.py"))["PARTS"]
 
 
 class Metadata(MetadataHookInterface):

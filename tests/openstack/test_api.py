@@ -93,7 +93,9 @@ def test_a_name_is_taken_once_and_a_port_once_on_each_network(cloud, tenant):
     named = cloud.channel(port=first["port"], names=["A.example"], **offered)
     assert named["names"] == ["a.example"]
     network = tenant.network(**{OPEN: [first["id"], named["id"], apart["id"]]})
-    tenant.network(**{OPEN: [rival["id"]]})
+    as_text = tenant.network(**{OPEN: f"{rival['id']}, {named['id']}"})
+    assert as_text[OPEN] == sorted([rival["id"], named["id"]])
+    tenant.update("network", as_text["id"], **{OPEN: rival["id"]})
     for error, other in (
         (refusal(tenant.update, "network", network["id"], **{OPEN: [first["id"], rival["id"]]}), rival),
         (refusal(cloud.admin.update, CHANNEL, apart["id"], port=first["port"]), apart),
@@ -113,6 +115,12 @@ def test_of_simultaneous_claims_to_a_projects_port_one_wins(cloud, tenant):
 
     with ThreadPoolExecutor(4) as pool:
         assert sorted(pool.map(claim, range(4))) == [201, 409, 409, 409]
+
+
+@pytest.mark.parametrize("target", ["head", "--expand", "--contract"])
+def test_the_migrations_take_the_words_of_deployment_tools(cloud, target):
+    cloud.neutron.manage("--subproject", "doorstep", "upgrade", target)
+    assert "doorstep_expand_0003" in cloud.neutron.database.sql("SELECT * FROM alembic_version_doorstep")
 
 
 def test_an_inbound_channel_needs_its_owners_word_and_lists_only_that_owners_vms(cloud, tenant):

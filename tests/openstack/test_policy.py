@@ -112,14 +112,15 @@ def test_the_api_checks_the_value_and_the_owner(ovn_cloud, kind):
         "hop_limit must be a whole number from 0 to 64, not 65": {"hop_limit": 65},
         "tokens must be optional, required or after_boot, not '%(x)s'": {"tokens": "%(x)s"},
         "'aliases' is no key": {"aliases": ["a"]},
-        "'off' is not an object": "off",
+        "'off' must be KEY=VALUE": "off",
+        "is not an object": ["off"],
     }
     for words, value in wrong.items():
         with pytest.raises(ApiError) as refusal:
             tenant.update(kind, owner["id"], **{POLICY: value})
         assert (refusal.value.status, words in refusal.value.message) == (400, True), refusal.value.message
 
-    for value, kept in (({"Hop-Limit": " 1"}, {"hop_limit": 1}), ({"hop_limit": 2},) * 2, (None, {})):
+    for value, kept in (({"Hop-Limit": " 1"}, {"hop_limit": 1}), ("hop_limit=2, ", {"hop_limit": 2}), (None, {})):
         changed = tenant.update(kind, owner["id"], **{POLICY: value})
         assert changed["revision_number"] > owner["revision_number"]
         owner = tenant.update(kind, owner["id"], name="renamed")

@@ -76,8 +76,8 @@ def test_restarting_the_agents_container_stops_nothing(lab):
     with Poller(port.guest, port.instance_id) as poller:
         containers["agent"].stop()
         wait_until(lambda: not site.state.is_running("agent"), "the agent's container to end")
-        poller.wait_for_more()
         containers["agent"].start()
+        poller.wait_for_more()
         assert site.boot().guest.request("/openstack").status == 200
     assert (poller.failures, poller.wrong) == ([], [])
     assert site.pids("haproxy", "responder") == services
@@ -136,9 +136,13 @@ def test_an_installed_copy_serves_without_the_checkout(lab, monkeypatch, origin)
         site.doorstep.command(*words, check=True)
 
 
-def test_neutrons_wheel_has_the_entry_points_and_none_of_the_agents_libraries(tmp_path):
+@pytest.mark.parametrize("is_archive", [False, True])
+def test_neutrons_wheel_has_the_entry_points_and_none_of_the_agents_libraries(tmp_path, is_archive):
+    source = tmp_path / "source.tar.gz" if is_archive else ROOT / "packaging/neutron"
+    if is_archive:
+        run(sys.executable, ROOT / "packaging/neutron_archive.py", source)
     offline = "--offline", "--no-cache", "--no-build-isolation", "--python", sys.executable
-    run(UV, "pip", "install", "--no-deps", *offline, "--target", tmp_path, ROOT / "packaging/neutron")
+    run(UV, "pip", "install", "--no-deps", *offline, "--target", tmp_path, source)
     [found] = Distribution.discover(path=[str(tmp_path)])
     assert found.requires == [each for each in distribution("doorstep").requires if each.startswith("msgspec")]
     points = {each for each in distribution("doorstep").entry_points if each.group != "console_scripts"}

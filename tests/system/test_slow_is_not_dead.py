@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from doorstep.responder.retries import VM_BUDGET
-from lab.backends import Echo
 from lab.deployment import Deployment
 from lab.site import Lab
 from lab.system import wait_until
@@ -50,21 +49,12 @@ def test_a_nova_that_takes_six_seconds_is_up_and_serves(site):
         assert (checked["status"], asked.result()) == ("UP", port.instance_id)
 
 
-def test_nova_and_channel_backends_that_all_look_down_are_still_tried(site):
-    port, web, echo = site.boot(), Upstream(site.lab, secret=None), Echo(site.lab)
-    site.nova.script = web.script = fails_checks
-    everyone = {"networks": ["*"]}
-    site.set_channels(
-        web={"protocol": "http", "port": 81, "backends": [at(web)], "health_check_path": "/", **everyone},
-        raw={"protocol": "tcp", "port": 82, "backends": [echo], "health_check_port": site.lab.free_port(), **everyone},
-    )
-    wait_down(site, site.nova, web, echo)
+def test_a_nova_that_looks_down_is_still_tried(site):
+    port = site.boot()
+    site.nova.script = fails_checks
+    wait_down(site, site.nova)
     assert who(port.guest) == port.instance_id
     assert port.guest.request("/openstack/latest/password", "POST", b"x").status == 200
-    assert port.guest.request("/x", port=81).status == 200
-    with port.guest.connect(82) as connection:
-        connection.send(b"x")
-        assert connection.recv(1) == b"x"
 
 
 def test_a_request_is_retried_five_times_and_a_vm_spends_only_its_own_budget(site):

@@ -43,6 +43,12 @@ SETTINGS = {"description": "", "names": None, "last_port": None, "announce": Fal
 SETTINGS |= {"direction": None, "callers": None}
 ADMIN_ONLY = (*PRIVATE_SETTINGS, "projects", "project_id", "tenant_id")
 
+
+def _as_list(given: object) -> object:
+    """Terraform can send only strings, so IDs with commas between are taken too."""
+    return given.replace(",", " ").split() if isinstance(given, str) else converters.convert_none_to_empty_list(given)
+
+
 _WRITABLE = {"allow_post": True, "allow_put": True, "is_visible": True}
 _SEARCHABLE = {"is_filter": True, "is_sort_key": True}
 _FLAG = {**_WRITABLE, **_SEARCHABLE, "default": False, "convert_to": converters.convert_to_boolean}
@@ -75,7 +81,7 @@ RESOURCE_ATTRIBUTE_MAP: dict[str, dict[str, dict[str, Any]]] = {
         NETWORK_ATTRIBUTE: {
             **_WRITABLE,
             "default": constants.ATTR_NOT_SPECIFIED,
-            "convert_to": converters.convert_none_to_empty_list,
+            "convert_to": _as_list,
             "validate": {"type:uuid_list": None},
             "enforce_policy": True,
             "is_filter": True,

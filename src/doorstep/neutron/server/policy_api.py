@@ -19,7 +19,10 @@ ATTRIBUTE = "metadata_policy"
 
 
 def _checked(given: object) -> dict[str, policy.Value]:
+    """Terraform can send only strings, so KEY=VALUE with commas between is taken too."""
     try:
+        if isinstance(given, str):
+            return dict(policy.parse_assignments([given]))
         return dict(policy.parse_overrides({} if given is None else given))
     except InputError as error:
         raise refusals.InvalidPolicy(cause=error) from None
