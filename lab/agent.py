@@ -80,6 +80,11 @@ class Doorstep:
             raise RuntimeError(f"doorstep status printed nothing: {done.stderr}")
         return json.loads(done.stdout)
 
+    def own_policy(self, port_id):
+        """Return the keys in force that the port itself has set."""
+        choices = self.port(port_id)["metadata_policy"].get("choices", {})
+        return {key: value for key, (value, setter, _) in choices.items() if setter == "port"}
+
     def port(self, port_id):
         return next((port for port in self.status()["ports"] if port["port_id"] == port_id), None)
 

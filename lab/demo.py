@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from lab.clouds import OvnCloud
 from lab.deployment import channels_toml
 from lab.guards import EVERY_GUARD, TOKEN, TOKEN_PATH, TTL
+from lab.guest import METADATA
 from lab.guest_setups import add_pod
 from lab.issuer import Issuer, ask
 from lab.site import Lab
@@ -17,6 +18,7 @@ from lab.system import inside, wait_until
 from lab.upstream import Upstream
 
 URL = "http://169.254.169.254"
+MIRROR = "mirror.example.org"
 TOOLS = os.path.dirname(sys.executable)
 
 
@@ -24,8 +26,8 @@ def heading(text):
     print(f"\n\033[1m{text}\033[0m" if sys.stdout.isatty() else f"\n{text}", flush=True)
 
 
-def show(name, port, command):
-    done = port.guest.run("sh", "-c", command, env={"PATH": f"{TOOLS}:{os.environ['PATH']}"}, check=False)
+def show(name, port, command, prefix=()):
+    done = port.guest.run(*prefix, "sh", "-c", command, env={"PATH": f"{TOOLS}:{os.environ['PATH']}"}, check=False)
     print(f"{name}$ {command}\n{(done.stdout + done.stderr).rstrip()}", flush=True)
 
 
@@ -42,6 +44,13 @@ def shell(name, port):
         subprocess.run(["bash", "--norc", "-i"], env=environment, check=False)
 
 
+def everyones_channels(lab):
+    mirror = Upstream(lab, secret=None)
+    mirror.script = lambda _: (200, {}, b"Origin: the operator's mirror")
+    named = {"protocol": "http", "port": 80, "names": [MIRROR], "backends": [f"{mirror.address}:{mirror.port}"]}
+    return {"resolver": {"protocol": "dns", "port": 53, "networks": ["*"]}, "mirror": named | {"networks": ["*"]}}
+
+
 def demo(lab, offer_shell):
     heading("Starting OVN, a hypervisor and Doorstep, sealed off from this machine")
     cloud, instances, channels_file = OvnCloud(lab), lab.folder("instances"), lab.directory / "channels.toml"
@@ -52,7 +61,7 @@ def demo(lab, offer_shell):
     licences.script = lambda received: (200, {}, f"licensed to {''.join(received.header('X-Instance'))}".encode())
     licence = {"protocol": "http", "port": 8080, "backends": [f"{licences.address}:{licences.port}"]}
     licence |= {"networks": [red.network.id], "headers": {"X-Instance": "{instance_id}"}}
-    channels_file.write_text(channels_toml({"licence": licence}))
+    channels_file.write_text(channels_toml({"licence": licence, **everyones_channels(lab)}))
     doorstep = cloud.doorstep(metadata_dir=instances, channels_file=channels_file)
 
     heading(f"Two guests, both {red.addresses[0]}, on networks with no router and no DHCP agent")
@@ -67,6 +76,20 @@ def demo(lab, offer_shell):
     heading("A channel to a licence server, open only on red's network")
     for name, port in (("red", red), ("blue", blue)):
         show(name, port, f"curl -s {URL}:8080 || echo closed")
+
+    heading("A resolver and a package mirror under its usual name, open to everyone")
+    # A real guest learns this by DHCP, for which the demo's have no client.
+    (lab.directory / "resolv.conf").write_text(f"nameserver {METADATA[4]}\n")
+    private = (
+        "unshare",
+        "--mount",
+        "sh",
+        "-c",
+        f'mount --bind {lab.directory}/resolv.conf /etc/resolv.conf && "$@"',
+        "-",
+    )
+    for command in (f"getent hosts {MIRROR}", f"curl -s http://{MIRROR}/debian/Release"):
+        show("blue", blue, command, private)
 
     heading("A subport is added to red's trunk")
     cloud.add_subport(red, cloud.network("192.168.7.0/24"), vlan=7)
@@ -85,7 +108,7 @@ def demo(lab, offer_shell):
     heading("Red's owner sets a hop limit, and red runs a container behind NAT")
     red.policy = {"hop_limit": 1}
     cloud.save(red)
-    wait_until(lambda: doorstep.port(red.id)["metadata_policy"].get("port"), "the policy")
+    wait_until(lambda: doorstep.own_policy(red.id), "the policy")
     pod = SimpleNamespace(guest=add_pod(red.guest, masquerade=True))
     show("container", pod, f"curl -s {URL}/latest/meta-data/hostname")
     show("container", pod, f"curl -s -m 1 {URL}/latest/user-data || echo no answer")

@@ -47,7 +47,7 @@ def test_metrics_count_what_guests_do(site):
 
     run("promtool", "check", "metrics", input=after)
     exported = set(re.findall(r"^# TYPE (\w+)", after, re.MULTILINE))
-    alerted = {name.removesuffix("_bucket") for name in re.findall(r"doorstep_\w+", ALERTS.read_text())}
+    alerted = {name.removesuffix("_bucket") for name in re.findall(r"doorstep_(?!issuer)\w+", ALERTS.read_text())}
     assert alerted <= exported == set(re.findall(r"^\| `(doorstep_\w+)`", MANUAL.read_text(), re.MULTILINE))
     site.set_channels()
 

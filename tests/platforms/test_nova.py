@@ -77,7 +77,7 @@ def test_each_guard_holds_for_every_spelling_that_nova_accepts(nova):
     def set_policy(**keys):
         port.policy = keys
         site.cloud.save(port)
-        wait_until(lambda: dict(site.port_report(port)["metadata_policy"].get("port", ())) == keys, "the policy", 60)
+        wait_until(lambda: site.doorstep.own_policy(port.id) == keys, "the policy", 60)
 
     def answers(asked):
         """Ask on one connection, for as long as it is kept."""

@@ -52,12 +52,7 @@ def first_answer(port, path=META_DATA):
 def set_policy(site, port, **keys):
     port.policy = keys
     site.cloud.save(port)
-
-    def own_keys():
-        choices = site.port_report(port)["metadata_policy"].get("choices", {})
-        return {key: value for key, (value, setter, _) in choices.items() if setter == "port"}
-
-    wait_until(lambda: own_keys() == keys, "the policy", 60)
+    wait_until(lambda: site.doorstep.own_policy(port.id) == keys, "the policy", 60)
 
 
 def outcome(guest, path=META_DATA, method="GET", headers=None, **options):

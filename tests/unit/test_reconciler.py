@@ -108,7 +108,7 @@ def test_a_revocation_cuts_the_connection_and_haproxy_ends_one_that_the_kernel_c
     host.reconcile(a_port(), offered=services(listener))
     assert not host.called("connections.abort")
     host.reconcile(a_port(), offered=services(a_listener()))
-    host.parts.connections.abort.assert_called_once_with("namespace", [connection])
+    host.parts.connections.abort.assert_called_once_with("namespace", [connection], set())
     host.proxy.end_sessions.assert_called_once_with([("peer", 1)])
 
 
