@@ -111,7 +111,7 @@ def demo(lab, offer_shell):
     wait_until(lambda: doorstep.own_policy(red.id), "the policy")
     pod = SimpleNamespace(guest=add_pod(red.guest, masquerade=True))
     show("container", pod, f"curl -s {URL}/latest/meta-data/hostname")
-    show("container", pod, f"curl -s -m 1 {URL}/latest/user-data || echo no answer")
+    show("container", pod, f"curl -s {URL}/latest/user-data")
     show("red", red, f"curl -s {URL}/latest/user-data")
 
     heading("Red proves who it is, with a token that the cloud's issuer signs")

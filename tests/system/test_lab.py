@@ -62,8 +62,12 @@ def test_the_demo_shows_each_guest_its_own():
     assert answers[f"blue$ {channel} || echo closed"] == "closed"
     assert answers["blue$ curl -s http://mirror.example.org/debian/Release"] == "Origin: the operator's mirror"
     assert any("192.168.7.5/24" in line for line in lines)
-    assert [line.partition("(")[2].partition(")")[0] for line in lines if "Refused" in line] == ["tokens", "user_data"]
-    assert [answer for line, answer in answers.items() if line.startswith("container$")] == ["red", "no answer"]
+    assert [line.partition("(")[2].partition(")")[0] for line in lines if "Refused" in line] == [
+        "tokens",
+        "user_data",
+        "hop_limit",
+    ]
+    assert answers[f"container$ {hostname}"] == "red"
 
 
 def test_a_short_soak_holds():
