@@ -7,6 +7,7 @@ import time
 
 from benchmarks import tools
 from benchmarks.tools import Client, Plugger, Table, first_answers, interface_of, ms, prepare, say
+from doorstep.agent.reconciler import audit_seconds
 from doorstep.common.contracts import lease
 from doorstep.hypervisor.ovsdb.database import as_map
 from doorstep.hypervisor.responder_control import counters
@@ -87,9 +88,9 @@ def _alone(driver, networks, ports, with_links=False):
         return statistics.median(_timed_plug(cloud, plugger, port) for port in new)
 
 
-def idle_cpu(pids, seconds=30):
-    """Long enough to hold one audit of the flows."""
-    before = cpu_seconds(pids)
+def idle_cpu(pids, ports):
+    """The time holds one audit of the flows."""
+    before, seconds = cpu_seconds(pids), audit_seconds(ports)
     time.sleep(seconds)
     return (cpu_seconds(pids) - before) / seconds
 
@@ -133,10 +134,10 @@ def _local(driver, networks, ports):
             before = list(map(cpu_seconds, groups))
             waits.append(_timed_plug(site.cloud, plugger, port))
             costs.append([cpu_seconds(pids) - earlier for pids, earlier in zip(groups, before, strict=True)])
-        # Without the extremes, since the half-minutely audit falls into one plug or another.
+        # Without the extremes, since an audit falls into one plug or another.
         means = [statistics.mean(sorted(each)[2:-2]) for each in zip(*costs, strict=True)]
         pids = site.pids()
-        held = f"{pss_mib(pids):.0f} MiB", descriptors(pids), f"{idle_cpu(pids):.1%}"
+        held = f"{pss_mib(pids):.0f} MiB", descriptors(pids), f"{idle_cpu(pids, ports + PLUGS):.1%}"
         return (
             ms(statistics.median(waits)),
             alone,

@@ -1,4 +1,4 @@
-"""A hundred guests run cloud-init at once, against real Nova with cold caches and real Neutron behind it."""
+"""A hundred guests run cloud-init at once, against real Nova as Kolla builds it, and real Neutron behind it."""
 
 import math
 import uuid
@@ -8,8 +8,9 @@ from benchmarks import tools
 from benchmarks.tools import Plugger, Table, interface_of, prepare, say
 from lab.clouds import OvnCloud
 from lab.clouds.base import PROJECT, Port
+from lab.guards import RECOMMENDED
+from lab.openstack.kolla_nova import KollaNova
 from lab.openstack.neutron import Neutron
-from lab.openstack.nova import Nova
 from lab.openstack.stock_agent import StockAgent
 from lab.ovn import OvnCentral
 from lab.site import Lab
@@ -23,8 +24,12 @@ CIDR = "10.0.0.0/24"
 MOST_SECONDS = 60
 SIDES = {
     "Stock agent": lambda cloud, nova: StockAgent(cloud.host, nova, cloud.ovn),
+    "Stock agent, 4 workers": lambda cloud, nova: StockAgent(cloud.host, nova, cloud.ovn, workers=4),
     "Stock agent, 16 workers": lambda cloud, nova: StockAgent(cloud.host, nova, cloud.ovn, workers=16),
     "Doorstep": lambda cloud, nova: cloud.doorstep(nova=nova),
+    "Doorstep, recommended policy": lambda cloud, nova: cloud.doorstep(
+        nova=nova, sections={"metadata_policy": RECOMMENDED}
+    ),
 }
 
 
@@ -49,7 +54,7 @@ def _cidrs(record):
 
 def _start_nova(lab, neutron, records):
     """Every worker has done its first look-up, for an instance that is none of the guests."""
-    nova = Nova(lab, neutron, WORKERS)
+    nova = KollaNova(lab, neutron, WORKERS)
     for record in records:
         instance_id = record["device_id"]
         nic = {"id": record["id"], "mac": record["mac_address"], "network_id": record["network_id"]}
@@ -58,6 +63,7 @@ def _start_nova(lab, neutron, records):
     other = nova.add_instance()
 
     def all_have_answered():
+        nova.empty_cache()
         with ThreadPoolExecutor(4 * WORKERS) as pool:
             list(pool.map(lambda _: nova.request(other, META_DATA), range(4 * WORKERS)))
         return len({entry.worker for entry in nova.access_log.entries() if entry.instance_id == other.id}) == WORKERS
@@ -67,7 +73,7 @@ def _start_nova(lab, neutron, records):
 
 
 def _start_host(lab, name, nova, records):
-    """Return the ports, once each guest is served. Nova's list of versions leaves its caches cold."""
+    """Return the ports, once each guest is served."""
     cloud = OvnCloud(lab)
     network = cloud.network(CIDR)
     ports = [Port(network, _cidrs(each), each["mac_address"], each["id"], each["device_id"]) for each in records]
@@ -88,11 +94,11 @@ def _is_whole(crawl, port):
     )
 
 
-def _measure(name, neutron, records):
+def _measure(name, nova, neutron, records):
     with Lab() as lab:
-        say(f"{name}: starting Nova and {GUESTS} guests")
-        nova = _start_nova(lab, neutron, records)
+        say(f"{name}: starting {GUESTS} guests")
         ports = _start_host(lab, name, nova, records)
+        nova.empty_cache()
         tools.settle(tools.machine_cpu, 3)
         say(f"{name}: crawling")
         marks = [(log, len(log.entries())) for log in (nova.access_log, neutron.access_log)]
@@ -112,7 +118,6 @@ def _measure(name, neutron, records):
         f"Guests still crawling after {MOST_SECONDS} s": unfinished,
         "Requests that Nova answered": f"{len(asked):,}",
         "Calls that reached Neutron": f"{len(at_neutron):,}",
-        "Calls to Neutron for 100 requests": f"{100 * len(at_neutron) / len(asked):.0f}",
     }
     say(f"{name}: {found}")
     return found
@@ -120,10 +125,11 @@ def _measure(name, neutron, records):
 
 def run(_):
     with Lab() as lab:
-        say(f"starting Neutron with {GUESTS} ports")
+        say(f"starting Neutron and Nova with {GUESTS} instances")
         neutron = Neutron(lab, OvnCentral(lab))
         records = _add_ports(neutron)
-        sides = [_measure(name, neutron, records) for name in SIDES]
+        nova = _start_nova(lab, neutron, records)
+        sides = [_measure(name, nova, neutron, records) for name in SIDES]
     table = Table((f"{GUESTS} guests at once", *SIDES))
     for label in sides[0]:
         table.add(label, *(side[label] for side in sides))

@@ -4,6 +4,8 @@ import statistics
 
 from benchmarks import tools
 from benchmarks.tools import Table, first_answers, ms, say
+from doorstep.hypervisor.haproxy_master import Master
+from doorstep.hypervisor.state import StateDirectory
 from lab.agent import Doorstep
 from lab.clouds.base import PROJECT, new_id
 from lab.guest import Guest
@@ -12,6 +14,7 @@ from lab.instant import InstantUpstream
 from lab.openstack.neutron import Neutron
 from lab.openstack.ovs_agent import OvsAgent, plug
 from lab.site import Lab
+from lab.system import has_ended, wait_until
 from lab.traffic import Poller
 
 CHURN, BATCH = 100, 20
@@ -28,11 +31,19 @@ def _plug_idle(host, neutron, ports):
         neutron.wait_active(port)
 
 
+def _rate_with_room(doorstep, guest):
+    """By default a VM has 16 requests at Nova, and its others wait their turn in the responder."""
+    haproxy = Master(StateDirectory(doorstep.sections["DEFAULT"]["state_path"]), timeout=30)
+    worker = haproxy.processes().current
+    doorstep.configure(nova_concurrency=1024)
+    wait_until(lambda: has_ended(worker), "the reload", 60)
+    return tools.best_rate(guest, (16, 64, 128))[0]
+
+
 def _measure(lab, neutron, extension):
     host, nova, tenant = Host(lab), InstantUpstream(lab), neutron.client(PROJECT)
     agent = OvsAgent(host, neutron, (extension,), "noop", nova, {"agent": {"polling_interval": 1}})
-    if extension == "doorstep":
-        Doorstep(host, nova, **tools.UNLIMITED)
+    doorstep = Doorstep(host, nova, **tools.UNLIMITED) if extension == "doorstep" else None
     network = tenant.network("10.0.0.0/24")
 
     def bound():
@@ -65,11 +76,13 @@ def _measure(lab, neutron, extension):
     neutron.wait_active(port)
     agent.wait_idle()
     rates.append(tools.best_rate(guest, (16, 64, 128))[0])
+    shown = [f"{rate:,.0f}" for rate in rates]
+    shown.append(f"{_rate_with_room(doorstep, guest):,.0f}" if doorstep else "")
     agent.stop()
     host.vswitchd.stop()
     failed = len(poller.failures) + len(poller.wrong)
     # The first plug warms the agent.
-    return ms(statistics.median(waits[1:])), *(f"{rate:,.0f}" for rate in rates), f"{failed:,} of {poller.requests:,}"
+    return ms(statistics.median(waits[1:])), *shown, f"{failed:,} of {poller.requests:,}"
 
 
 def run(_):
@@ -78,7 +91,7 @@ def run(_):
         neutron = Neutron(lab)
         theirs, ours = (_measure(lab, neutron, extension) for extension in ("metadata_path", "doorstep"))
     labels = "Plug to first answer", "Requests a second, 8 ports", f"Requests a second, {CHURN + 9} ports"
-    labels += (f"Requests failed while {CHURN} ports come and go",)
+    labels += "The same with `nova_concurrency = 1024`", f"Requests failed while {CHURN} ports come and go"
     for row in zip(labels, theirs, ours, strict=True):
         table.add(*row)
     return table

@@ -112,7 +112,7 @@ class Deployment:
         return found
 
     def flows(self, bridge="br-doorstep"):
-        """Without the stamp, which is new with each change."""
+        """Without the stamp."""
         lines = self.host.ofctl("--no-stats", "dump-flows", bridge, "table=0").splitlines()
         return sorted(line for line in lines if "priority=0,metadata=" not in line)
 

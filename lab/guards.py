@@ -7,6 +7,7 @@ from lab.system import inside
 
 TOKEN_PATH, TOKEN, TTL = "/latest/api/token", "X-aws-ec2-metadata-token", "X-aws-ec2-metadata-token-ttl-seconds"
 USER_DATA = "/openstack/latest/user_data"
+RECOMMENDED = {"refuse_proxied": True, "hop_limit": 1}
 # This turns every guard on, and lets a stock image boot.
 EVERY_GUARD = {"refuse_proxied": True, "hop_limit": 1, "tokens": "after_boot", "user_data": "boot"}
 _ALL_PROTOCOLS = socket.htons(3)

@@ -19,6 +19,7 @@ frontend all
     bind {address}:{port}
     # A tarpit erases the request.
     http-request set-var(txn.instance) req.hdr(x-instance-id)
+    http-request set-var(txn.instance,ifnotset) req.hdr(x-caller)
     http-request return status 503 if {{ var(proc.state) -m str failing }}
     http-request return status 503 if {{ var(proc.state) -m str failing_checks }} {{ path / }}
     http-request tarpit status 200 {document} if {{ var(proc.state) -m str slow }}

@@ -13,20 +13,22 @@ from concurrent.futures import ThreadPoolExecutor
 from doorstep.agent.plan.retirement import MOST_OLD_WORKERS
 from lab import succession
 from lab.churn import ABSENCES, reuse_cycles
-from lab.crowd import Crowd
+from lab.crowd import CLOSED_NAME, EXPORTER_PORT, OPEN_NAME, Crowd
 from lab.faults import FAULTS
 from lab.greed import ECHO_PORT, WAYS, Scene
-from lab.instant import SLOW_SECONDS
+from lab.guards import RECOMMENDED
+from lab.inbound import PORT, Listener
+from lab.instant import SLOW_SECONDS, InstantUpstream
 from lab.issuer import Issuer, ask
 from lab.site import Lab
 from lab.system import has_ended, kill, wait_until
 from lab.usage import descriptors, pss_mib
 
 GUESTS = 32
-GUARDED = {"refuse_proxied": True, "hop_limit": 1, "user_data": "boot"}
 MOST_MIB = 150
 _SECONDS_A_WAY = 3
 _CUTTING = ("HAProxy killed", "namespace deleted", "links deleted")
+_CALLER = "prometheus.example.org"
 
 
 def _restart_agent(site, number):
@@ -164,6 +166,39 @@ def _meanwhile(work, subject):
             stopping.set()
 
 
+def _errands(scene):
+    """Turn every feature on, and return what each guest is to do."""
+    site, listener, issuer = scene.site, Listener(scene.site.doorstep), Issuer(scene.site.lab)
+    issuer.enrol(site.doorstep)
+    named = {"protocol": "http", "port": 80, "backends": [InstantUpstream(site.lab)]}
+    scene.channels |= {
+        "named": named | {"names": [OPEN_NAME], "networks": ["*"], "headers": {"X-Caller": "named {instance_id}"}},
+        "closed": named | {"names": [CLOSED_NAME]},
+        "resolver": {"protocol": "dns", "port": 53, "networks": ["*"]},
+    }
+    site.set_channels(**scene.channels)
+    node = {"name": "node", "protocol": "tcp", "port": EXPORTER_PORT, "direction": "in", "callers": [_CALLER]}
+    site.cloud.publish_channels({"node": node})
+    network = site.cloud.network(api_channels=("node",))
+    kinds = ["metadata"] * (GUESTS - 9) + ["named"] * 6 + ["resolver"] * 2
+    # A third of them go the long way.
+    policies = itertools.cycle((RECOMMENDED | {"user_data": "boot"}, {}, {}))
+    errands = [(kind, site.boot(network, policy=next(policies))) for kind in kinds]
+    issuer.place(holder := site.boot(network))
+    wait_until(lambda: ask(holder.guest).status == 200, "the first identity token", 60, 1)
+    caller = listener.authority.file, listener.certificate(_CALLER)
+    scrapes = [
+        ("scrape", port, f"{listener.name}:{PORT}", f"/channels/node/ports/{port.id}/metrics", *caller)
+        for _, port in errands[:4]
+    ]
+    return [("token", holder), ("metadata", scene.neighbour), *errands, *scrapes]
+
+
+def _of_guests(failures):
+    """A scrape is a caller's request. It fails while the responder, which has the listener, is away."""
+    return sum(count for what, count in failures.items() if not what.startswith("scrape"))
+
+
 def _mix_faults(scene, crowd, chance, goes_on):
     """Return how many faults there were, how many requests failed in flight, and the crowd's counts."""
     site, faults, cut, count, due = scene.site, _faults(scene, chance), 0, 0, []
@@ -180,7 +215,7 @@ def _mix_faults(scene, crowd, chance, goes_on):
         counts, count = crowd.counts(), count + 1
         failures = counts["failures"] - before
         # Each guest has one request in flight.
-        cut += min(failures.total(), GUESTS + 1) if name in _CUTTING else 0
+        cut += min(_of_guests(failures), GUESTS + 1) if name in _CUTTING else 0
         progress = f"{site.cloud.driver}: {name}, {sum(counts['requests']):,} requests"
         print(progress + f", failed: {dict(failures)}" * bool(failures), file=sys.stderr)
     return count, cut, counts
@@ -190,24 +225,17 @@ def soak(driver, seconds, requests, cycles, chance):
     """Return the figures, and whether the promises held."""
     with Lab() as lab:
         scene = Scene(lab, driver)
-        site = scene.site
-        # A quarter of them go the long way.
-        policies = [GUARDED if number % 4 == 0 else {} for number in range(GUESTS - 1)]
-        ports = [site.boot(scene.neighbour.network, policy=each) for each in policies]
-        issuer, holder = Issuer(lab), site.boot(scene.neighbour.network)
-        issuer.enrol(site.doorstep)
-        issuer.place(holder)
-        wait_until(lambda: ask(holder.guest).status == 200, "the first identity token", 60, 1)
+        site, errands = scene.site, _errands(scene)
         at_start, deadline = _usage(site), time.monotonic() + seconds
         with (
             _meanwhile(_peak_mib, site) as peak,
             _meanwhile(_be_greedy, scene) as ways,
-            Crowd([scene.neighbour, *ports], holder) as crowd,
+            Crowd(errands) as crowd,
         ):
             count, cut, counts = _mix_faults(
                 scene, crowd, chance, lambda done: done < requests and time.monotonic() < deadline
             )
-        for port in [*ports, holder, *reversed(scene.greedy)]:
+        for port in [*({port for _, port, *_ in errands} - {scene.neighbour}), *reversed(scene.greedy)]:
             site.cloud.destroy(port)
         before_churn = _usage(site)
         with _meanwhile(_peak_mib, site) as churn_peak:
@@ -216,7 +244,8 @@ def soak(driver, seconds, requests, cycles, chance):
             successions = [succession.succeed(site, *each) for each in ways_and_absences]
         churn.wrong += [answer for each in successions for answer in each.wrong]
         at_end = _usage(site)
-    done = sum(counts["requests"])
+    done, failed = sum(counts["requests"]), _of_guests(counts["failures"])
+    scrapes = sum(count for count, (kind, *_) in zip(counts["requests"], errands, strict=True) if kind == "scrape")
     wrong, most = counts["wrong"].total() + len(churn.wrong), max(peak.result(), churn_peak.result())
     for answer in [*counts["wrong"], *churn.wrong][:10]:
         print(f"{driver}: wrong answer: {answer}", file=sys.stderr)
@@ -226,7 +255,8 @@ def soak(driver, seconds, requests, cycles, chance):
         "Ways that the greedy VM went through": ways.result(),
         "Requests": f"{done:,}",
         "Failed in flight when HAProxy or the gateway was destroyed": cut,
-        "Failed under any other fault": counts["failures"].total() - cut,
+        "Failed under any other fault": failed - cut,
+        "Scrapes that failed": f"{counts['failures'].total() - failed:,} of {scrapes:,}",
         "Reuse cycles, and answers checked in them": f"{churn.cycles:,}, {churn.answers:,}",
         "Successions, and those that reached HAProxy": f"{len(successions)}, {sum(s.reached for s in successions)}",
         "Wrong answers": wrong,
@@ -235,7 +265,7 @@ def soak(driver, seconds, requests, cycles, chance):
         "Descriptors: the same": ", ".join(str(usage[1]) for usage in usages),
     }
     is_enough = done >= requests or requests == float("inf")
-    return figures, is_enough and not wrong and counts["failures"].total() == cut and most < MOST_MIB
+    return figures, is_enough and not wrong and failed == cut and most < MOST_MIB
 
 
 def main():

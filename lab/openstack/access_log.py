@@ -1,4 +1,4 @@
-"""The requests that a service under gunicorn has answered, from the server's own log."""
+"""The requests that a service has answered, from its server's own log."""
 
 from typing import NamedTuple
 
@@ -12,11 +12,13 @@ class Entry(NamedTuple):
 
 
 class AccessLog:
-    """Give `options` to gunicorn."""
+    """Give `options` to gunicorn, or `uwsgi_options` to uWSGI."""
 
     def __init__(self, directory):
         self._file = directory / "access.log"
         self.options = f"--access-logfile={self._file}", "--access-logformat=%(p)s %(s)s %({x-instance-id}i)s %(U)s"
+        fields = "%(pid) %(status) %(var.HTTP_X_INSTANCE_ID) %(uri)"
+        self.uwsgi_options = f"--req-logger=file:{self._file}", f"--log-format={fields}"
 
     def entries(self):
         # The last line may be half written.

@@ -34,27 +34,16 @@ class Nova:
     `cache_seconds` is Nova's own cache of each instance. With `wait=False`, call `wait` before use.
     """
 
-    def __init__(self, lab, neutron=None, workers=1, cache_seconds=15, wait=True):
+    def __init__(self, lab, neutron=None, workers=1, cache_seconds=15, wait=True, sections=None):
         self.lab = lab
         self.address, self.port = lab.address, lab.free_port()
         self.directory = lab.folder(lab.unique("nova"))
         self._neutron_url = neutron.url if neutron else _serve_empty_neutron(lab)
-        self._cache_seconds, self._neutron_options = cache_seconds, {}
+        self._cache_seconds, self._neutron_options, self._more_sections = cache_seconds, {}, sections or {}
         shutil.copytree(NOVA.cached("databases", self._migrate), self.directory, dirs_exist_ok=True)
         config_file = self._configure(self.directory)
         self.access_log = AccessLog(self.directory)
-        self.server = lab.daemon(
-            self.directory.name,
-            *(NOVA.program("gunicorn"), f"--bind={self.address}:{self.port}", f"--workers={workers}"),
-            *(
-                "--threads=4",
-                "--timeout=300",
-                "--no-control-socket",
-                *self.access_log.options,
-                "lab_nova_wsgi:application",
-            ),
-            env={**NOVA.env, "OS_NOVA_CONFIG_DIR": str(self.directory)},
-        )
+        self.server = self._serve(workers, NOVA.env | {"OS_NOVA_CONFIG_DIR": str(self.directory)})
         self._seeder = self._start_seeder(config_file)
         if wait:
             self.wait()
@@ -108,6 +97,11 @@ class Nova:
         finally:
             client.close()
 
+    def _serve(self, workers, env):
+        words = f"--bind={self.address}:{self.port}", f"--workers={workers}", "--threads=4", "--timeout=300"
+        words += "--no-control-socket", *self.access_log.options, "lab_nova_wsgi:application"
+        return self.lab.daemon(self.directory.name, NOVA.program("gunicorn"), *words, env=env)
+
     def _configure(self, directory):
         shutil.copy(NOVA.path / "etc/nova/api-paste.ini", directory)
         sections = {
@@ -123,7 +117,7 @@ class Nova:
                 **self._neutron_options,
             },
         }
-        write_ini(directory / "nova.conf", sections)
+        write_ini(directory / "nova.conf", sections | self._more_sections)
         return directory / "nova.conf"
 
     def _migrate(self, directory):

@@ -1,10 +1,12 @@
 """Any of Doorstep's processes can die, and its state can be lost, without a guest failing."""
 
 import os
+import re
 import shutil
 import signal
 import socket
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -30,6 +32,7 @@ def open_echo(site, **more):
 def test_a_restart_of_the_agent_fails_no_request_and_moves_nothing(site, number):
     port, leaves = site.boot(), site.boot()
     open_echo(site)
+    wait_until(lambda: not site.haproxy.processes().old, "the old worker to leave")
     held = port.guest.connect(7)
     before = slots(site)[port.id], site.pids("haproxy", "responder")
     with Poller(port.guest, port.instance_id) as poller:
@@ -44,6 +47,26 @@ def test_a_restart_of_the_agent_fails_no_request_and_moves_nothing(site, number)
     assert (slots(site)[port.id], site.pids("haproxy", "responder")) == before
     assert leaves.mac not in "".join(site.flows())
     assert echoes(held)
+
+
+def test_a_new_agent_keeps_flows_that_are_right_and_mends_one_that_was_changed(site):
+    port = site.boot()
+    site.doorstep.wait_in_sync()
+    planned, match = site.flows(), f"ip,nw_src={port.addresses[0]},nw_dst=169.254.169.254"
+
+    def age():
+        return float(re.search(r"duration=([\d.]+)", site.host.ofctl("dump-flows", "br-doorstep", match))[1])
+
+    site.doorstep.stop()
+    before, stopped_at = age(), time.monotonic()
+    site.doorstep.start()
+    assert time.monotonic() - stopped_at + before < age() + 0.01
+
+    site.doorstep.stop()
+    site.host.ofctl("mod-flows", "br-doorstep", f"{match},actions=drop")
+    assert site.flows() != planned
+    site.doorstep.start()
+    wait_until(lambda: site.flows() == planned, "the flows to be mended", 20)
 
 
 def test_an_upgrade_replaces_the_responder_and_the_configuration_and_fails_no_request(site):

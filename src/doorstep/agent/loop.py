@@ -1,6 +1,7 @@
 """The agent's one loop waits for a change, takes a snapshot, and reconciles."""
 
 import contextlib
+import gc
 import logging
 import os
 import select
@@ -19,7 +20,6 @@ from doorstep.agent.health.nova_checks import NovaChecks
 from doorstep.agent.health.unserved_watch import UnservedWatch
 from doorstep.agent.host import watchdog
 from doorstep.agent.host.relocation import needs_spare, relocate, use_spare
-from doorstep.agent.metrics import Metrics
 from doorstep.agent.reconciler import Outcome, Reconciler
 from doorstep.agent.snapshot import Services, Snapshot
 from doorstep.agent.sources.choice import Choice, choose
@@ -27,6 +27,7 @@ from doorstep.agent.sources.inputs import Inputs
 from doorstep.agent.sources.memory import Memory
 from doorstep.agent.sources.ovn.source import OvnSource
 from doorstep.agent.systemd import Notifier
+from doorstep.common import syscalls
 from doorstep.common.config import certificates
 from doorstep.common.config.loader import ConfigSource
 from doorstep.common.contracts import lease, paths
@@ -87,14 +88,19 @@ class Agent:
         self._unserved = UnservedWatch(self._tracker)
         self._backends, self._down = BackendWatch(Master(self._directory), self._wake), frozenset[str]()
         self._bridge_record, self._chassis_record = BridgeRecord(self._local.database), ChassisRecord(self._directory)
-        self._metrics = Metrics(lambda: self.progress, self._monitor.examine)
+        self._metrics = None
+        if settings.metrics_listen:
+            # A host with no metrics is spared their library.
+            from doorstep.agent.metrics import Metrics
+
+            self._metrics = Metrics(lambda: self.progress, self._monitor.examine)
         self._saver, self._notifier = report.Saver(self._directory), Notifier()
         self._has_switch = False
         self._source: sources.Source | None = None
         self._choice: Choice | None = None
         # This says why OVN cannot be used yet.
         self._unconfigured = ""
-        self._has_ended_strays = False
+        self._has_tidied = False
         self._services: Services | None = None
         self._applied: tuple[Snapshot | None, Switch | None, Services | None] = None, None, None
         self._outcome = Outcome()
@@ -111,7 +117,7 @@ class Agent:
         report.serve(self._directory.listen(paths.AGENT_SOCKET), lambda: self.progress)
         self._monitor.start()
         self._backends.start()
-        if address := self._inputs.settings.metrics_listen:
+        if self._metrics and (address := self._inputs.settings.metrics_listen):
             self._metrics.serve(address)
         watchdog.start(self._directory)
         self._reconciler.proxy.old_workers.start()
@@ -131,8 +137,9 @@ class Agent:
     def _turn(self) -> bool:
         """Return True after changing the host, which may have changed the databases in turn."""
         ticked = time.monotonic() >= self._tick_due
-        if ticked:
+        if self._metrics:
             self._metrics.last_turn = time.monotonic()
+        if ticked:
             is_idle = self._outcome.is_complete and time.monotonic() - self._acted_at > _IDLE_TICK_SECONDS
             self._tick_due = time.monotonic() + (_IDLE_TICK_SECONDS if is_idle else TICK_SECONDS)
             self._follow_stock_agent()
@@ -159,7 +166,8 @@ class Agent:
                 )
                 whole = replace(snapshot, remembered=remembered, down=self._down)
                 self._outcome = self._reconciler.reconcile(whole, switch, self._services)
-                self._metrics.record(started, self._outcome)
+                if self._metrics:
+                    self._metrics.record(started, self._outcome)
                 if plan := self._outcome.plan:
                     self._backends.watch(plan.used_channels.intersection(plan.proxy.channels))
                 self._applied, self._acted_at, acted = inputs, started, True
@@ -185,9 +193,12 @@ class Agent:
         if needs_spare(directory):
             raise RestartError(directory.failure)
         self._memory.save_secret()
-        if self._outcome.is_complete and not self._has_ended_strays:
-            self._has_ended_strays = True
+        if self._outcome.is_complete and not self._has_tidied:
+            self._has_tidied = True
             daemons.end_marked(directory, sparing=(daemons.HAPROXY, daemons.RESPONDER))
+            # Compiling the templates, and reading the whole databases, took memory that is not needed again.
+            gc.collect()
+            syscalls.malloc_trim()
 
     def _held_by_stock_agent(self) -> int:
         """Count the metadata ports that the stock agent's interfaces hold."""

@@ -49,9 +49,13 @@ from doorstep.hypervisor.ovsdb.database import Database
 from doorstep.hypervisor.state import StateDirectory
 
 _DRAIN_SECONDS = 10.0
-_AUDIT_SECONDS = 30.0
 # Guests wait this long for the Southbound database, before the agent goes by the ports' rows alone.
 _SNAPSHOT_SECONDS = 5.0
+
+
+def audit_seconds(ports: int) -> float:
+    """An audit's cost grows with the ports, so a large host has fewer."""
+    return max(30.0, 0.12 * ports)
 
 
 class Outcome(Struct, frozen=True):
@@ -99,14 +103,14 @@ class Reconciler:
         self._swept: Plan | None = None
         self._sweep_due: float | None = 0.0
         self._started_at = time.monotonic()
-        self._audit_due = self._started_at + _AUDIT_SECONDS
+        self._audit_due = self._started_at + audit_seconds(0)
         self._troubles: list[Trouble] = []
 
     def has_drifted(self) -> bool:
         """Say whether the host needs a reconcile though no input has changed. This is quick enough for every tick."""
         now = time.monotonic()
         if now >= self._audit_due:
-            self._audit_due = now + _AUDIT_SECONDS
+            self._audit_due = now + audit_seconds(len(self._planned[1].ports) if self._planned else 0)
             self._audit()
             return True
         tables = [table.is_intact() for table in (self._flows, *self._steering.values())]

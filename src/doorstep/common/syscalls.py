@@ -9,6 +9,10 @@ _MFD_CLOEXEC = 1
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
+def malloc_trim() -> None:
+    _libc.malloc_trim(0)
+
+
 def memfd_create(name: str) -> int:
     return _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC))
 

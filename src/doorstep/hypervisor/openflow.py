@@ -33,6 +33,10 @@ class BridgeFlows:
         """Return the flows of any table that this picks, with their counters."""
         return self._ofctl("dump-flows", f"unix:{self.socket}", match)
 
+    def count(self, match: str = "") -> int:
+        answer = self._ofctl("dump-aggregate", f"unix:{self.socket}", f"{self.scope},{match}")
+        return int(answer.rpartition("flow_count=")[2])
+
     def cookies(self) -> list[int]:
         """Return the cookie of each flow that has one."""
         return [int(cookie, 16) for cookie in re.findall(r"^ ?cookie=(0x[0-9a-f]+)", self.dump(), re.M)]

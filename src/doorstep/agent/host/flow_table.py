@@ -1,10 +1,10 @@
 """Keep Doorstep's flows on one bridge as planned. Every change is one atomic bundle.
 
-Each change also replaces the stamp, a flow that matches a random number and no frame. Flows that someone has
-saved and restored thus show, even if there are as many as there should be.
+Each change also replaces the stamp, a flow that matches a hash of all the others and no frame. Flows that someone has
+saved and restored thus show, even if there are as many as there should be. And a new agent can keep the last one's.
 """
 
-import random
+import hashlib
 import time
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,6 +13,7 @@ from pathlib import Path
 from doorstep.agent.host.flow_counter import FlowCounter
 from doorstep.agent.plan.flows.syntax import SHARED, Flow, FlowGroups
 from doorstep.common.errors import HostError
+from doorstep.common.model.cache import PortCache
 from doorstep.common.model.difference import difference
 from doorstep.hypervisor.openflow import BridgeFlows, RefusedFlowError
 
@@ -27,6 +28,7 @@ class FlowTable:
         self._installed: FlowGroups | None = None
         self._counter: FlowCounter | None = None
         self._generation = self._stamp = 0
+        self._hashes = PortCache()
         self._counted_at = 0.0
         self._audit: tuple[int, Future[bool]] | None = None
 
@@ -46,6 +48,8 @@ class FlowTable:
         if self._counter is None:
             # This comes before the write, so that a restart of the switch just after it is noticed.
             self._counter = self._connect()
+        if not self._generation and self._adopt(groups):
+            return {}
         refused = {}
         try:
             self._write(installed, groups)
@@ -91,6 +95,14 @@ class FlowTable:
             self._counter.close()
         self._counter = self._installed = None
 
+    def _adopt(self, groups: FlowGroups) -> bool:
+        """Writing a large host's flows again would keep its guests waiting for another second or two."""
+        self._generation, stamp = 1, self._stamp_of(groups)
+        if self.switch.count(f"metadata={stamp:#x}") and self.switch.count() == sum(map(len, groups.values())) + 1:
+            self._installed, self._stamp = groups, stamp
+            self.audit()
+        return self._installed is not None
+
     def _has_failed_audit(self) -> bool:
         if self._audit is None or not self._audit[1].done():
             return False
@@ -109,10 +121,15 @@ class FlowTable:
             deletions = [f"delete_strict table=0,{flow.match}" for flow in (*gone, self._stamp_flow())]
         else:
             return
-        stamp = random.getrandbits(63) + 1
+        stamp = self._stamp_of(groups)
         additions = (*come, self._stamp_flow(stamp)) if groups else ()
         self._bundle([*deletions, *(f"add {flow}" for flow in additions)])
         self._stamp = stamp
+
+    def _stamp_of(self, groups: FlowGroups) -> int:
+        total = sum([self._hashes.get(port_id, _hash, flows) for port_id, flows in groups.items()])
+        self._hashes.end_pass()
+        return total % 2**63 + 1
 
     def _stamp_flow(self, stamp: int | None = None) -> Flow:
         return Flow(self.switch.cookie or 0, f"priority=0,metadata={stamp or self._stamp:#x}", "drop")
@@ -137,6 +154,10 @@ class FlowTable:
         if lines:
             self._generation = (self._generation + 1) % 2**31
             self.switch.bundle(lines)
+
+
+def _hash(flows: Sequence[Flow]) -> int:
+    return int.from_bytes(hashlib.sha256("\n".join(sorted(map(str, flows))).encode()).digest()[:8])
 
 
 def flow_changes(before: FlowGroups, after: FlowGroups) -> tuple[set[Flow], set[Flow]]:

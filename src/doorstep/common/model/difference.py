@@ -11,7 +11,7 @@ def difference(before: Mapping[Key, Value], after: Mapping[Key, Value]) -> tuple
     """Return the entries that differ, as they were and as they are. No value may be None."""
     if before is after:
         return {}, {}
-    old = {key: value for key, value in before.items() if after.get(key) != value}
+    old = {key: value for key, value in before.items() if (now := after.get(key)) is not value and now != value}
     return old, {key: value for key, value in after.items() if key in old or key not in before}
 
 
