@@ -11,7 +11,6 @@ import signal
 import socket
 import sys
 import traceback
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -23,16 +22,17 @@ from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 
 from doorstep import __version__
+from doorstep.common import syscalls
 from doorstep.common.contracts import paths
-from doorstep.common.contracts.devices import GATEWAY_DEVICE
 from doorstep.common.contracts.table import Counters, ResponderSettings, Update
-from doorstep.hypervisor import netns, ownership
+from doorstep.hypervisor import ownership
 from doorstep.hypervisor.passwords import Passwords
 from doorstep.hypervisor.state import StateDirectory
 from doorstep.responder import icmp
 from doorstep.responder.access_log import AccessLog
 from doorstep.responder.allowances import LIMITED
 from doorstep.responder.answers import LOG, complain
+from doorstep.responder.gateway_sockets import GatewaySockets
 from doorstep.responder.lease import Lease
 from doorstep.responder.metadata import Metadata
 from doorstep.responder.nova import NovaClient
@@ -61,14 +61,12 @@ class _Opened:
     log_file: int | None
     instances_root: Path | None
     passwords: Passwords | None
-    # Its one thread lives in the gateway's namespace, and makes the sockets that face guests.
-    gateway: ThreadPoolExecutor
+    gateway: GatewaySockets
 
 
 def _open_as_root(directory: StateDirectory, known: LiveTable) -> _Opened:
     settings, uid = known.settings, known.settings.uid
-    gateway = ThreadPoolExecutor(1)
-    gateway.submit(netns.move_thread, settings.namespace).result()
+    gateway = GatewaySockets(settings.namespace)
     log_file = None
     if settings.access_log:
         try:
@@ -81,28 +79,12 @@ def _open_as_root(directory: StateDirectory, known: LiveTable) -> _Opened:
         log=directory.listen(f"{paths.JAIL}/{paths.LOG_SOCKET}", uid, socket.SOCK_DGRAM),
         resolver=directory.listen(f"{paths.JAIL}/{paths.RESOLVER_SOCKET}", uid) if settings.has_resolver else None,
         control=directory.listen(paths.RESPONDER_SOCKET),
-        icmp=gateway.submit(_open_icmp, settings.ipv6).result(),
+        icmp=gateway.icmp(settings.ipv6),
         log_file=log_file,
         instances_root=_reachable(Path(settings.metadata_dir)) if settings.metadata_dir else None,
         passwords=_open_passwords(settings) if settings.metadata_dir else None,
         gateway=gateway,
     )
-
-
-def _gateway_socket(family: int, kind: int) -> socket.socket:
-    made = socket.socket(family, kind)
-    if kind == socket.SOCK_STREAM:
-        # A slot's IPv6 address is link-local, and so means nothing without its link.
-        made.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, GATEWAY_DEVICE.encode())
-    return made
-
-
-def _open_icmp(has_ipv6: bool) -> list[socket.socket]:
-    try:
-        return [icmp.open_socket(family) for family in (socket.AF_INET, socket.AF_INET6)[: 1 + has_ipv6]]
-    except PermissionError:
-        LOG.error("guests' ICMP errors are lost, since the responder lacks CAP_NET_RAW")
-        return []
 
 
 def _open_passwords(settings: ResponderSettings) -> Passwords | None:
@@ -156,15 +138,12 @@ async def _serve(known: LiveTable, opened: _Opened) -> None:
     # uvloop closes a Unix server that nothing refers to, at the next garbage collection.
     servers = []
 
-    def gateway_socket(family: int, kind: int = socket.SOCK_DGRAM) -> socket.socket:
-        return opened.gateway.submit(_gateway_socket, family, kind).result()
-
     inbound_failure = ""
     if known.settings.inbound:
         from doorstep.responder.inbound.guests import Guests
         from doorstep.responder.inbound.server import Listener
 
-        guests = Guests(known, lease, partial(gateway_socket, kind=socket.SOCK_STREAM))
+        guests = Guests(known, lease, opened.gateway.stream)
         try:
             if log is None:
                 raise OSError(0, "the access log cannot be opened")
@@ -179,12 +158,13 @@ async def _serve(known: LiveTable, opened: _Opened) -> None:
         from doorstep.responder.resolver.names import Names
         from doorstep.responder.resolver.streams import Streams
 
-        relay = Relay(known, lease, gateway_socket, log.write if log else None, (names := Names(known)).answer)
+        relay = Relay(known, lease, opened.gateway.datagram, log.write if log else None, (names := Names(known)).answer)
         serve = Streams(known, lease, relay, names).serve
         servers.append(await asyncio.start_unix_server(serve, sock=opened.resolver, backlog=4096, **_KEEP_SOCKET))
     else:
-        relay = Relay(known, lease, gateway_socket, log.write if log else None)
+        relay = Relay(known, lease, opened.gateway.datagram, log.write if log else None)
     _give_up_root(known.settings.uid, known.settings.gid)
+    syscalls.malloc_trim()
 
     async def take_updates(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(ConnectionError):

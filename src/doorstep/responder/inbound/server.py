@@ -139,18 +139,19 @@ class Listener:
             if status[1] in ("204", "304"):
                 writer.write(heads.written(f"HTTP/1.1 {status[1]} ", own))
                 return
-            writer.write(heads.written(f"HTTP/1.1 {status[1]} ", own | {"Transfer-Encoding": "chunked"}))
-            size = 0
-            while size != length and (
-                piece := await answer.read(min(_PIECE_BYTES, length - size if length > 0 else _PIECE_BYTES))
-            ):
+            # Each write costs a TLS record and a packet, so the head and the end go with a piece of the body.
+            unsent, size = heads.written(f"HTTP/1.1 {status[1]} ", own | {"Transfer-Encoding": "chunked"}), 0
+            while size != length and (piece := await answer.read(length - size if length > 0 else _PIECE_BYTES)):
                 if (size := size + len(piece)) > MAX_ANSWER_BYTES:
                     raise ConnectionError
-                writer.write(b"%x\r\n%b\r\n" % (len(piece), piece))
-                await writer.drain()
+                unsent += b"%x\r\n%b\r\n" % (len(piece), piece)
+                if size != length:
+                    writer.write(unsent)
+                    unsent = b""
+                    await writer.drain()
             if size < length:
                 raise ConnectionError
-            writer.write(b"0\r\n\r\n")
+            writer.write(unsent + b"0\r\n\r\n")
 
 
 async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
