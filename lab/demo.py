@@ -13,6 +13,7 @@ from lab.guards import EVERY_GUARD, TOKEN, TOKEN_PATH, TTL
 from lab.guest import METADATA
 from lab.guest_setups import add_pod
 from lab.issuer import Issuer, ask
+from lab.services.servers import chrony
 from lab.site import Lab
 from lab.system import inside, wait_until
 from lab.upstream import Upstream
@@ -48,7 +49,9 @@ def everyones_channels(lab):
     mirror = Upstream(lab, secret=None)
     mirror.script = lambda _: (200, {}, b"Origin: the operator's mirror")
     named = {"protocol": "http", "port": 80, "names": [MIRROR], "backends": [f"{mirror.address}:{mirror.port}"]}
-    return {"resolver": {"protocol": "dns", "port": 53, "networks": ["*"]}, "mirror": named | {"networks": ["*"]}}
+    clock = {"protocol": "udp", "port": 123, "backends": [chrony(lab).wait()]}
+    channels = {"resolver": {"protocol": "dns", "port": 53}, "time": clock, "mirror": named}
+    return {name: keys | {"networks": ["*"]} for name, keys in channels.items()}
 
 
 def demo(lab, offer_shell):
@@ -77,7 +80,7 @@ def demo(lab, offer_shell):
     for name, port in (("red", red), ("blue", blue)):
         show(name, port, f"curl -s {URL}:8080 || echo closed")
 
-    heading("A resolver and a package mirror under its usual name, open to everyone")
+    heading("A resolver, a time server, and a package mirror under its usual name, open to everyone")
     # A real guest learns this by DHCP, for which the demo's have no client.
     (lab.directory / "resolv.conf").write_text(f"nameserver {METADATA[4]}\n")
     private = (
@@ -88,7 +91,9 @@ def demo(lab, offer_shell):
         f'mount --bind {lab.directory}/resolv.conf /etc/resolv.conf && "$@"',
         "-",
     )
-    for command in (f"getent hosts {MIRROR}", f"curl -s http://{MIRROR}/debian/Release"):
+    # With -Q, chrony only says how wrong the clock is.
+    clock = f"chronyd -Q -u root 'server {METADATA[4]} iburst maxsamples 1' 2>&1 | grep -o 'System clock.*'"
+    for command in (f"getent hosts {MIRROR}", clock, f"curl -s http://{MIRROR}/debian/Release"):
         show("blue", blue, command, private)
 
     heading("A subport is added to red's trunk")

@@ -57,7 +57,7 @@ def _sources():
     return [f"deb {address} {suite} main" for suite, address in mirrors.items() if address]
 
 
-def bootstrap(root):
+def bootstrap(root, packages=()):
     print(f"Bootstrapping Debian 13 into {root}", flush=True)
     draft = root.with_suffix(".new")
     if draft.exists():
@@ -70,7 +70,7 @@ def bootstrap(root):
         command = (
             *("unshare", "--mount", "mmdebstrap", "--quiet", "--mode=root", "--variant=minbase"),
             *(f"--keyring={_KEYRING}", f"--aptopt={options.name}", "--dpkgopt=force-unsafe-io"),
-            "--include=ca-certificates,mount,netbase,procps",
+            f"--include={','.join(('ca-certificates', 'mount', 'netbase', 'procps', *packages))}",
         )
         subprocess.run([*command, _SUITE, draft, *_sources()], check=True)
     draft.rename(root)

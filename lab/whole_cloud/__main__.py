@@ -17,6 +17,7 @@ _PARTS = {
     "tempest": "test_tempest.py",
     "identity": "test_identity.py",
     "window": "test_boot_window.py",
+    "isolated": "test_isolated.py",
     "ml2-ovs": "test_ml2_ovs.py",
     "handover": "test_handover.py",
 }

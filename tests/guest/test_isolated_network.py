@@ -1,6 +1,5 @@
 """Stock guests on a network with no router, with no step of the tenant's."""
 
-import shlex
 import time
 
 import pytest
@@ -8,8 +7,8 @@ import pytest
 from lab.backends import Echo
 from lab.clients import cloudbase_init
 from lab.guest import METADATA
-from lab.openstack.venvs import CHECKOUT
 from lab.services import servers
+from lab.services.recipes import for_isolated_networks
 from lab.system import wait_until
 from lab.vm import cloud_image
 from lab.vm.machine import Machine
@@ -36,14 +35,11 @@ def wait_for_channels(server, count):
 
 @pytest.mark.timeout(900)
 def test_a_stock_image_resolves_names_sets_its_clock_and_installs_a_package(cloud, network):
-    lab = cloud.lab
-    mirror = servers.apache(lab, [("mirror.example.org", servers.fill_mirror(lab.folder("mirror")), None)]).wait()
-    backends = {"ntp.example.org:123": str(servers.chrony(lab).wait()), "mirror.example.org:80": str(mirror)}
-    for line in (CHECKOUT / "docs/channels.md").read_text().partition("```sh\n")[2].partition("```")[0].splitlines():
-        cloud.neutron.openstack(cloud.neutron.admin, *(backends.get(word, word) for word in shlex.split(line)[1:]))
+    for words in for_isolated_networks(cloud.lab):
+        cloud.neutron.openstack(cloud.neutron.admin, *words)
     server = cloud.server(cloud.port(network))
     wait_for_channels(server, 3)
-    vm = cloud_image.boot(lab, server.guest, with_clients=True)
+    vm = cloud_image.boot(cloud.lab, server.guest, with_clients=True)
     try:
         assert vm.run("getent", "hosts", "mirror.example.org").stdout.split()[0] == METADATA[4]
         vm.wait_until(lambda: abs(int(vm.run("date", "+%s").stdout) - time.time()) < 60, "the clock to be set", 200)

@@ -46,7 +46,10 @@ def test_health_and_channels_are_followed_through_a_stop(cloud, host_alone):
     assert details["hosts_failing"] >= 1
     assert "absent.key" in openstack(cloud, "doorstep", "host", "show", name)["troubles"][0]
     cloud.admin.delete(CHANNEL, unservable["id"])
-    eventually(lambda: shown(cloud, "state", "channels"), ("healthy", "current"))
+    resolver = cloud.admin.create(CHANNEL, name="resolver", protocol="dns", port=53, announce=True)
+    eventually(lambda: shown(cloud, "state", "channels", "announces"), ("healthy", "current", ["resolver"]))
+    cloud.admin.delete(CHANNEL, resolver["id"])
+    eventually(lambda: shown(cloud, "state", "channels", "announces"), ("healthy", "current", []))
 
     def is_pending():
         return name in [each["host"] for each in cloud.admin.show("doorstep_channel_state", channel["id"])["pending"]]

@@ -61,6 +61,7 @@ def test_the_demo_shows_each_guest_its_own():
     assert answers[f"red$ {channel} || echo closed"].startswith("licensed to ")
     assert answers[f"blue$ {channel} || echo closed"] == "closed"
     assert answers["blue$ curl -s http://mirror.example.org/debian/Release"] == "Origin: the operator's mirror"
+    assert any(line.startswith("System clock wrong by ") for line in lines)
     assert any("192.168.7.5/24" in line for line in lines)
     assert [line.partition("(")[2].partition(")")[0] for line in lines if "Refused" in line] == [
         "tokens",

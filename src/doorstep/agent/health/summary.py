@@ -24,6 +24,7 @@ def summarise(status: Status, progress: Progress) -> HostRecord:
         channels=host_record.digest(channels) if channels and not outcome.troubles else None,
         failing=_failing(status, channels) if channels else {},
         openings=_openings(outcome.plan) if outcome.plan and not outcome.troubles else None,
+        announces=tuple(sorted({each.announces for each in status.channels if each.announces})),
     )
 
 

@@ -47,6 +47,8 @@ class HostRecord:
     # Each set of open channels maps to the local networks that have it. Both are short IDs, joined by spaces.
     # This is None if it does not fit.
     openings: Mapping[str, str] | None
+    # Its channels are announced to guests as these.
+    announces: tuple[str, ...] = ()
 
 
 def short(identifier: str) -> str:
@@ -88,7 +90,8 @@ def decode(encoded: object) -> HostRecord:
     troubles, failing = (
         {printable(k): printable(v) for k, v in each.items()} for each in (record.troubles, record.failing)
     )
-    return replace(record, release=printable(record.release), troubles=troubles, ports=ports, failing=failing)
+    release, announces = printable(record.release), tuple(map(printable, record.announces))
+    return replace(record, release=release, troubles=troubles, ports=ports, failing=failing, announces=announces)
 
 
 def printable(text: str) -> str:

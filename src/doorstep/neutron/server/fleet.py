@@ -42,7 +42,7 @@ class Wanted:
 
 def describe_host(seen: Sighting, wanted: Wanted) -> dict[str, Any]:
     shown: dict[str, Any] = {"host": seen.name, "driver": seen.driver, "state": "unreported", "version": None}
-    shown |= {"troubles": [], "ports": None, "channels": None, "metadata_policy": "unsupported"}
+    shown |= {"troubles": [], "ports": None, "channels": None, "announces": [], "metadata_policy": "unsupported"}
     if seen.record is None:
         return shown
     try:
@@ -57,6 +57,7 @@ def describe_host(seen: Sighting, wanted: Wanted) -> dict[str, Any]:
         "troubles": [{"code": code, "message": message} for code, message in record.troubles.items()],
         "ports": record.ports,
         "channels": "behind" if is_behind else "unknown" if record.openings is None else "current",
+        "announces": list(record.announces),
         "metadata_policy": "enforced",
     }
 
