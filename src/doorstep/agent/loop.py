@@ -20,6 +20,7 @@ from doorstep.agent.health.nova_checks import NovaChecks
 from doorstep.agent.health.unserved_watch import UnservedWatch
 from doorstep.agent.host import watchdog
 from doorstep.agent.host.relocation import needs_spare, relocate, use_spare
+from doorstep.agent.metrics import Metrics
 from doorstep.agent.reconciler import Outcome, Reconciler
 from doorstep.agent.snapshot import Services, Snapshot
 from doorstep.agent.sources.choice import Choice, choose
@@ -88,12 +89,7 @@ class Agent:
         self._unserved = UnservedWatch(self._tracker)
         self._backends, self._down = BackendWatch(Master(self._directory), self._wake), frozenset[str]()
         self._bridge_record, self._chassis_record = BridgeRecord(self._local.database), ChassisRecord(self._directory)
-        self._metrics = None
-        if settings.metrics_listen:
-            # A host with no metrics is spared their library.
-            from doorstep.agent.metrics import Metrics
-
-            self._metrics = Metrics(lambda: self.progress, self._monitor.examine)
+        self._metrics = Metrics(lambda: self.progress, self._monitor.examine)
         self._saver, self._notifier = report.Saver(self._directory), Notifier()
         self._has_switch = False
         self._source: sources.Source | None = None
@@ -117,7 +113,7 @@ class Agent:
         report.serve(self._directory.listen(paths.AGENT_SOCKET), lambda: self.progress)
         self._monitor.start()
         self._backends.start()
-        if self._metrics and (address := self._inputs.settings.metrics_listen):
+        if address := self._inputs.settings.metrics_listen:
             self._metrics.serve(address)
         watchdog.start(self._directory)
         self._reconciler.proxy.old_workers.start()
@@ -137,9 +133,8 @@ class Agent:
     def _turn(self) -> bool:
         """Return True after changing the host, which may have changed the databases in turn."""
         ticked = time.monotonic() >= self._tick_due
-        if self._metrics:
-            self._metrics.last_turn = time.monotonic()
         if ticked:
+            self._metrics.last_turn = time.monotonic()
             is_idle = self._outcome.is_complete and time.monotonic() - self._acted_at > _IDLE_TICK_SECONDS
             self._tick_due = time.monotonic() + (_IDLE_TICK_SECONDS if is_idle else TICK_SECONDS)
             self._follow_stock_agent()
@@ -166,8 +161,7 @@ class Agent:
                 )
                 whole = replace(snapshot, remembered=remembered, down=self._down)
                 self._outcome = self._reconciler.reconcile(whole, switch, self._services)
-                if self._metrics:
-                    self._metrics.record(started, self._outcome)
+                self._metrics.record(started, self._outcome)
                 if plan := self._outcome.plan:
                     self._backends.watch(plan.used_channels.intersection(plan.proxy.channels))
                 self._applied, self._acted_at, acted = inputs, started, True

@@ -7,6 +7,7 @@ local function now()
 end
 
 -- Delay a request that is over a limit. It is over a second, since the last second's requests linger in a rate.
+-- HAProxy 2.6.12 would end an `inspect-delay` as soon as the request was whole.
 core.register_action("delay", {"http-req"}, function(txn)
     -- HAProxy calls an action that has yielded again from its start, and refuses a yield after a client has closed.
     local deadline = txn:get_priv() or now() + 1.2
