@@ -78,8 +78,9 @@ def test_an_upgrade_replaces_the_responder_and_the_configuration_and_fails_no_re
     shutil.copytree(source, newer / "doorstep")
     for name, old, new in [
         ("_version.py", 'VERSION = "', 'VERSION = "9'),
-        ("agent/plan/haproxy/config.py", "4096", "4097"),
+        ("agent/plan/haproxy/haproxy.cfg.j2", "backlog 4096", "backlog 4097"),
     ]:
+        assert old in (newer / "doorstep" / name).read_text()
         (newer / "doorstep" / name).write_text((newer / "doorstep" / name).read_text().replace(old, new))
     with Poller(port.guest, port.instance_id) as poller:
         site.doorstep.stop()

@@ -80,7 +80,8 @@ def test_a_client_that_gives_up_while_it_waits_leaves_no_line_in_haproxys_log(sc
 def test_a_deaf_vm_gets_no_copy_of_its_list_of_trunks_for_each_connection(scene):
     site, responder = scene.site, scene.site.pids("responder")
     before = pss_mib(responder)
-    with hold(scene, 60, sending=get("/doorstep/v1/trunks")):
+    wait_until(lambda: row(site, "metadata", "FRONTEND")["scur"] == "0", "earlier connections to end", 60)
+    with hold(scene, 60, sending=get("/doorstep/v1/trunks"), nics=2):
         wait_until(lambda: int(row(site, "responder", "responder")["scur"]) >= 40, "the answers to begin")
         scene.errands()[1]()
         # The list is nearly a megabyte.
