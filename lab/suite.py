@@ -1,6 +1,6 @@
-"""Run every test, in parts that each have a seal of their own.
+"""Run the tests of `./run test`, in parts that each have a seal of their own.
 
-The tests with OpenStack and VMs mostly compute, and the others mostly wait, so several parts at once fill two cores.
+The tests with OpenStack mostly compute, and the others mostly wait, so several parts at once fill two cores.
 """
 
 import sys
@@ -11,19 +11,14 @@ from lab.openstack.venvs import CHECKOUT
 
 _AT_ONCE = 7
 _PYTEST = seal.pytest_command("-q")
-# These take longest, so they start first. Their time-outs are the longer ones, so they give way to the rest.
-_COMPUTING = {
-    "tests/openstack": (),
-    "tests/guest": ("--ignore=tests/guest/parity",),
-    "tests/guest/parity": (),
-}
 # These are slow, and their files share no set-up.
 _BY_FILE = ("system", "operations")
-_LONG_RUNS = "tests/whole_cloud", "tests/tools"
+_LONG_RUNS = "tests/guest", "tests/whole_cloud", "tests/tools"
 
 
 def parts():
-    commands = {name: ("nice", "-n", "5", *_PYTEST, "--durations=5", name, *more) for name, more in _COMPUTING.items()}
+    # This takes longest, so it starts first.
+    commands = {"tests/openstack": (*_PYTEST, "--durations=5", "tests/openstack")}
     files = [path for folder in _BY_FILE for path in (CHECKOUT / "tests" / folder).glob("test_*.py")]
     for path in sorted(files, key=lambda path: -path.stat().st_size):
         name = str(path.relative_to(CHECKOUT))

@@ -135,6 +135,9 @@ def test_a_container_gets_no_secret_and_after_the_boot_nobody_does(cloud, tenant
         in_pod = "ip", "netns", "exec", "pod", "curl", "--silent"
         assert json.loads(vm.run(*in_pod, url + META_DATA).stdout)["name"] == "router1"
         assert ask(USER_DATA).startswith("#cloud-config")
+        assert "(hop_limit)" in vm.run(*in_pod, url + USER_DATA).stdout
+        # The container now hides that it is forwarded.
+        vm.run("ip", "netns", "exec", "pod", "sh", "-c", "echo 65 >/proc/sys/net/ipv4/ip_default_ttl")
         before = expired_in_transit()
         vm.run("sh", "-c", '"$@" </dev/null >/run/stolen 2>&1 &', "sh", *in_pod, "--no-buffer", url + USER_DATA)
         vm.wait_until(lambda: expired_in_transit() >= before + 3, "the VM to drop the reply and its repeats")

@@ -120,7 +120,7 @@ def test_of_simultaneous_claims_to_a_projects_port_one_wins(cloud, tenant):
 @pytest.mark.parametrize("target", ["head", "--expand", "--contract"])
 def test_the_migrations_take_the_words_of_deployment_tools(cloud, target):
     cloud.neutron.manage("--subproject", "doorstep", "upgrade", target)
-    assert "doorstep_expand_0003" in cloud.neutron.database.sql("SELECT * FROM alembic_version_doorstep")
+    assert ["doorstep_expand_0003"] in cloud.neutron.database.sql("SELECT * FROM alembic_version_doorstep")
 
 
 def test_an_inbound_channel_needs_its_owners_word_and_lists_only_that_owners_vms(cloud, tenant):
