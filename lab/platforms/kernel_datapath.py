@@ -15,6 +15,8 @@ from lab.system import run
 from lab.vm.machine import Machine
 
 _MOST_SECONDS = 4000
+# Emulation is slow, and the datapath has no part in what these show.
+_LEFT_OUT = "affinity", "lease", "places", "resolver", "restarts", "shared_ports", "trunks"
 _OPTIONS = {"cwd": CHECKOUT, "check": False, "timeout": _MOST_SECONDS}
 
 
@@ -40,6 +42,7 @@ def run_tests(vm, *arguments):
 def main(driver):
     # Each test goes to exactly one of the two drivers' runs.
     arguments = "-v", "tests/system", "-m", "core", "-k", "ovn" if driver == "ovn" else "not ovn"
+    arguments += tuple(f"--ignore=tests/system/test_{name}.py" for name in _LEFT_OUT)
     if _machine_has_the_module():
         run("modprobe", "openvswitch", check=False)
         done = run(*_pytest(*arguments), **_OPTIONS)
