@@ -11,6 +11,8 @@ from lab.openstack.venvs import CHECKOUT
 
 # Open vSwitch 3.1's userspace connection tracker can fail this assertion, with or without Doorstep.
 SWITCH_BUG = "conn->conn_type == CT_CONN_TYPE_DEFAULT failed"
+# On a busy machine, a new server has been seen with no network at all, before it could ask Doorstep anything.
+NO_DHCP = "the switch gave the server no DHCP lease"
 
 
 class _Result(NamedTuple):
@@ -22,9 +24,9 @@ class _Result(NamedTuple):
 
 def _run(name, command):
     result, output = _attempt(name, command)
-    if not result.passed and SWITCH_BUG in output:
+    if not result.passed and (SWITCH_BUG in output or NO_DHCP in output):
         result, again = _attempt(name, command)
-        output += f"\nOpen vSwitch crashed in its connection tracker, so this ran once more:\n{again}"
+        output += f"\nThe switch itself failed, so this ran once more:\n{again}"
     return result, output
 
 

@@ -2,6 +2,7 @@
 
 import json
 
+from lab.jobs import NO_DHCP
 from lab.openstack.rest import Client
 from lab.openstack.venvs import NEUTRON
 from lab.openstack.wsgi import PATIENCE
@@ -115,6 +116,9 @@ class Server:
             done = self.ssh("true", check=False, connect_timeout=10)
             if "Permission denied" in done.stderr:
                 raise PermissionError("its key is not the tenant's")
+            if done.returncode and "no lease, failing" in self.console():
+                links = self.tenant.cloud.doorsteps[self.host].host.run("ip", "-stats", "link").stdout
+                raise RuntimeError(f"{NO_DHCP}. The host's links:\n{links}")
             return done.returncode == 0
 
         try:
