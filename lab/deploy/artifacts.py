@@ -55,7 +55,9 @@ class Artifacts:
             self._shell(f"wheel of {version} commit", f"{wheel} --no-deps -w wheels/{version} ./{version}")
         self._shell(
             "the wheel's libraries",
-            f"{wheel} -c this/requirements-dev.txt -w wheels/libraries $(echo wheels/this/*.whl)[issuer]"
+            # A constraint may have no extras.
+            "grep -vF '[' this/requirements-dev.txt >constraints.txt\n"
+            f"{wheel} -c constraints.txt -w wheels/libraries $(echo wheels/this/*.whl)[issuer]"
             " && rm wheels/libraries/doorstep-*",
         )
 
@@ -70,7 +72,7 @@ class Artifacts:
         self._shell(
             "libraries for the older Python",
             """python/bin/python -m venv --without-pip /tmp/older
-            pip --python /tmp/older wheel -q -c this/requirements-dev.txt -w wheels/libraries wheels/this/*.whl
+            pip --python /tmp/older wheel -q -c constraints.txt -w wheels/libraries wheels/this/*.whl
             rm wheels/libraries/doorstep-*""",
         )
 
