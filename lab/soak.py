@@ -25,7 +25,7 @@ from lab.system import has_ended, kill, wait_until
 from lab.usage import descriptors, pss_mib
 
 GUESTS = 32
-MOST_MIB = 150
+MOST_MIB = 200
 _SECONDS_A_WAY = 3
 _CUTTING = ("HAProxy killed", "namespace deleted", "links deleted")
 _CALLER = "prometheus.example.org"

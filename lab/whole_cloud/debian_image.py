@@ -22,7 +22,8 @@ def add_to(control):
     parts = {
         "kernel_id": control.add_image("debian-kernel", _FOLDER / "vmlinuz", "aki", "aki"),
         "ramdisk_id": control.add_image("debian-initramfs", _FOLDER / "initrd.img", "ari", "ari"),
-        "os_command_line": f"root=/dev/vda rw {KERNEL_OPTIONS}",
+        # The userspace datapath does not fill in offloaded checksums.
+        "os_command_line": f"root=/dev/vda rw virtio_net.csum=0 virtio_net.gso=0 {KERNEL_OPTIONS}",
     }
     return control.add_image("debian", _FOLDER / "disk", "raw", "bare", **parts)
 
