@@ -6,6 +6,9 @@ import uuid
 
 import pytest
 
+from doorstep.agent.sources.ovn.migrations import Migrations
+from doorstep.common.config.loader import ConfigSource
+from doorstep.hypervisor.ovsdb import southbound
 from lab.agent import Doorstep
 from lab.clouds import OvnCloud
 from lab.deployment import Deployment
@@ -282,3 +285,21 @@ def test_a_bound_ports_life_has_the_southbound_server_scan_for_one_change_of_the
     # ovn-controller changes its condition too, and only it has clauses on `options`.
     requests = re.findall(r'received request, method="monitor_cond_change".*', ovn.sb_server.output())
     assert len([each for each in requests if "Port_Binding" in each and '"options"' not in each]) == 2
+
+
+def test_a_boot_time_that_is_told_just_after_a_host_began_to_listen_is_heard(site):
+    """With no other change in between, a careless condition crashes the Southbound server."""
+    hosts = site.host, site.cloud.add_host()
+    site.doorstep.stop()
+    settings = ConfigSource([site.doorstep.config_file], []).load().southbound
+    source, target = (southbound.connect(settings, [site.cloud.ovn.sb], each.chassis) for each in hosts)
+    for each in (source, target):
+        site.lab.on_close(each.close)
+        each.block_until(lambda each=each: each.rows["Chassis_Private"], 30)
+    listener = Migrations(target, hosts[1].chassis)
+    listener.listen_to(frozenset(source.rows["Chassis"]))
+    target.block_until(lambda: len(target.rows["Chassis_Private"]) == 2, 30)
+    Migrations(source, hosts[0].chassis).tell({"port": 1})
+    source.transact([])
+    target.block_until(listener.heard, 30)
+    assert list(listener.heard()) == ["port"]

@@ -128,6 +128,8 @@ class Database:
 
     def watch(self, table: str, clauses: Clauses) -> None:
         """Receive only the rows that meet one of the clauses."""
+        # Open vSwitch 3.1's server can crash on a new condition that names a column which is not monitored.
+        assert all(each[0] in self._columns[table] for each in clauses if isinstance(each, list))
         self._conditions[table] = clauses
         if self._idl is not None and self.connected:
             self._send_conditions(self._idl)

@@ -56,7 +56,7 @@ def connect(settings: Southbound, remotes: Sequence[str], chassis_name: str) -> 
         {
             BINDINGS: COLUMNS,
             "Chassis": ["name"],
-            "Chassis_Private": ["name", "external_ids"],
+            "Chassis_Private": ["name", "chassis", "external_ids"],
             "SB_Global": ["nb_cfg", "options"],
         },
         {
