@@ -48,7 +48,14 @@ class KollaNova(Nova):
         config = _BALANCER.format(address=self.address, port=self.port)
         ports = [self.lab.free_port() for _ in range(_CONTROLLERS)]
         daemons = [
-            self.lab.daemon(f"uwsgi{port}", "uwsgi_python3", f"--http={self.address}:{port}", *words, env=env)
+            self.lab.daemon(
+                f"uwsgi{port}",
+                "uwsgi_python3",
+                "--plugins=corerouter,http,logfile",
+                f"--http={self.address}:{port}",
+                *words,
+                env=env,
+            )
             for port in ports
         ]
         for port, daemon in zip(ports, daemons, strict=True):
