@@ -4,12 +4,16 @@ import statistics
 import time
 
 from benchmarks import tools
-from benchmarks.scale import populate
+from benchmarks.scale import TRUNKS, populate
 from benchmarks.tools import Plugger, Table, ms
 from lab.agent import COMMAND
+from lab.clouds.base import Port
 from lab.deployment import Deployment
+from lab.greed import LARGEST_TRUNK
 from lab.instant import InstantUpstream
 from lab.site import Lab
+from lab.system import wait_until
+from lab.usage import pss_mib
 
 RUNS = 11
 
@@ -24,20 +28,35 @@ def _median_seconds(site, words):
     return statistics.median(times)
 
 
-def _measure(networks, ports):
+def _fill(site, parent):
+    """Give the port the largest trunk, and open as many channels to everyone as a host takes."""
+    network = site.cloud.network("10.64.0.0/16")
+    vlans = range(2, LARGEST_TRUNK + 1)
+    parent.subports = [Port(network, network.allocate(), parent=parent, vlan=n, instance_id="") for n in vlans]
+    site.cloud.add_subport(parent, network, 1)
+    wait_until(lambda: parent.guest.request(TRUNKS).text.count("segmentation_id") == LARGEST_TRUNK, "the trunk", 120)
+    keys = {"protocol": "udp", "backends": [site.nova], "networks": ["*"]}
+    site.set_channels(200, **{f"c{number}": keys | {"port": 1000 + number} for number in range(1000)})
+
+
+def _measure(driver, networks, ports, is_full=False):
     with Lab() as lab:
-        site = Deployment(lab, "ovn", InstantUpstream(lab))
+        site = Deployment(lab, driver, InstantUpstream(lab))
         port = site.boot()
         if ports > 1:
             populate(site, Plugger(site.host), networks - 1, ports - 1)
+        if is_full:
+            _fill(site, port)
         tools.settle(tools.machine_cpu, 5)
         lines = (["--version"], ["check"], ["status"], ["status", "--json"], ["trace", port.id], ["port", "list"])
-        return {" ".join(words).replace(port.id, "PORT"): ms(_median_seconds(site, words)) for words in lines}
+        times = {f"`doorstep {' '.join(words)}`": ms(_median_seconds(site, words)) for words in lines}
+        found = {label.replace(port.id, "PORT"): value for label, value in times.items()}
+        return found | {"The host's memory (PSS)": f"{pss_mib(site.pids()):.0f} MiB"}
 
 
 def run(_):
-    table = Table(("Command", "1 port", "100 ports, 20 networks"))
-    small, usual = _measure(1, 1), _measure(20, 100)
-    for line in small:
-        table.add(f"`doorstep {line}`", small[line], usual[line])
+    table = Table(("Command", "1 port", "100 ports", "2,500 ports"))
+    hosts = _measure("ovn", 1, 1), _measure("ovn", 20, 100), _measure("ovs", 20, 2500, is_full=True)
+    for label in hosts[0]:
+        table.add(label, *(host[label] for host in hosts))
     return table

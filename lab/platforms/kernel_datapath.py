@@ -16,7 +16,10 @@ from lab.vm.machine import Machine
 
 _MOST_SECONDS = 4000
 # Emulation is slow, and the datapath has no part in what these show.
-_LEFT_OUT = "affinity", "lease", "places", "resolver", "restarts", "shared_ports", "trunks"
+_LEFT_OUT = (
+    *(f"test_{name}.py" for name in ("affinity", "lease", "places", "resolver", "restarts", "shared_ports", "trunks")),
+    *("come_and_go", "named_caller", "service_returns", "tokens_behave", "where_it_is_granted"),
+)
 _OPTIONS = {"cwd": CHECKOUT, "check": False, "timeout": _MOST_SECONDS}
 
 
@@ -41,8 +44,8 @@ def run_tests(vm, *arguments):
 
 def main(driver):
     # Each test goes to exactly one of the two drivers' runs.
-    arguments = "-v", "tests/system", "-m", "core", "-k", "ovn" if driver == "ovn" else "not ovn"
-    arguments += tuple(f"--ignore=tests/system/test_{name}.py" for name in _LEFT_OUT)
+    chosen = " and not ".join(("ovn" if driver == "ovn" else "not ovn", *_LEFT_OUT))
+    arguments = "-v", "tests/system", "-m", "core", "-k", chosen
     if _machine_has_the_module():
         run("modprobe", "openvswitch", check=False)
         done = run(*_pytest(*arguments), **_OPTIONS)

@@ -1,6 +1,7 @@
 """The ways into a guest: `doorstep connect`, and inbound channels."""
 
 import contextlib
+import gzip
 import http.client
 import json
 import socket
@@ -192,6 +193,12 @@ def test_prometheus_scrapes_two_projects_with_the_same_addresses_and_not_a_third
         (folder := lab.folder(port.project_id)).joinpath("own.prom").write_text(f'own{{id="{port.instance_id}"}} 1\n')
         words = "--collector.disable-defaults", "--collector.textfile", f"--collector.textfile.directory={folder}"
         lab.daemon(f"exporter-{port.id}", "prometheus-node-exporter", *words, namespace=port.guest.namespace)
+    # This answer is small on the wire, and only Prometheus sees what it unpacks to.
+    bomb, packed = (
+        boot(site, "four"),
+        b"HTTP/1.0 200 OK\r\nContent-Encoding: gzip\r\n\r\n" + gzip.compress(b"\n" * 2**25),
+    )
+    serve(bomb, lambda connection: (connection.recv(4096), connection.sendall(packed)))
     recipe = (CHECKOUT / "docs/inbound.md").read_text().partition("```yaml\n")[2].partition("```")[0]
     places = {
         "/etc/pki/prometheus.pem": listener.certificate(CALLER),
@@ -209,15 +216,19 @@ def test_prometheus_scrapes_two_projects_with_the_same_addresses_and_not_a_third
     )
     prometheus = lab.daemon("prometheus", "prometheus", *words)
 
+    def ask(path):
+        return ask_once(http.client.HTTPConnection(lab.address, number), "GET", path)
+
     def scraped():
         if not lab.is_listening(number):
             return None
-        answer = ask_once(http.client.HTTPConnection(lab.address, number), "GET", "/api/v1/query?query=own")
+        answer = ask("/api/v1/query?query=own")
         series = [each["metric"] for each in json.loads(answer.body)["data"]["result"]] if answer.status == 200 else []
         return len(series) >= 2 and {
             (each["id"], each["instance"], each["project"], each["network"]) for each in series
         }
 
     found = prometheus.wait_until(scraped, "two guests' metrics", 90)
+    prometheus.wait_until(lambda: "body size limit exceeded" in ask("/api/v1/targets").text, "the refusal", 60)
     prometheus.stop()
     assert found == {(each.instance_id, each.instance_id, each.project_id, each.network.id) for each in ports[:2]}
