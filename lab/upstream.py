@@ -54,6 +54,8 @@ class Upstream:
         class Handler(BaseHTTPRequestHandler):
             protocol_version = "HTTP/1.1"
             disable_nagle_algorithm = True
+            # The head leaves with the body, so that stopping the server breaks off no answer by chance.
+            wbufsize = -1
 
             def handle(self):
                 upstream.accepted += 1
@@ -68,7 +70,7 @@ class Upstream:
                 status, headers, body = upstream._answer(received)
                 self.send_response(status)
                 framing = {} if "Transfer-Encoding" in headers else {"Content-Length": len(body)}
-                for name, value in {**headers, **framing}.items():
+                for name, value in {**framing, **headers}.items():
                     self.send_header(name, value)
                 self.end_headers()
                 self.wfile.write(b"" if self.command == "HEAD" else body)

@@ -18,7 +18,7 @@ _MOST_SECONDS = 4000
 # Emulation is slow, and the datapath has no part in what these show.
 _LEFT_OUT = (
     *(f"test_{name}.py" for name in ("affinity", "lease", "places", "resolver", "restarts", "shared_ports", "trunks")),
-    *("come_and_go", "named_caller", "service_returns", "tokens_behave", "where_it_is_granted"),
+    *("breaks_off", "come_and_go", "named_caller", "service_returns", "tokens_behave", "where_it_is_granted"),
 )
 _OPTIONS = {"cwd": CHECKOUT, "check": False, "timeout": _MOST_SECONDS}
 

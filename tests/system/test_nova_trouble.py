@@ -51,6 +51,23 @@ def test_a_long_outage_ends_in_a_clean_503(lab, fault):
     assert answer.text == "Metadata is not available yet. Try again.\n"
 
 
+@pytest.mark.core
+def test_no_guest_gets_a_part_of_an_answer_that_nova_breaks_off(site):
+    guest, failures = site.boot().guest, []
+    site.nova.script = lambda received: received.path != "/" and failures and failures.pop()
+    for sent in (0, 4, 49_000):
+        broken = 200, {"Content-Length": sent + 1, "Connection": "close"}, bytes(sent)
+        failures.append(broken)
+        answer = guest.request(META_DATA)
+        assert (answer.status, answer.headers["Retry-After"]) == (503, "1")
+        assert guest.request(META_DATA, "HEAD").status == 200
+        # A request with no User-Agent takes the long way, which can repeat it.
+        failures.append(broken)
+        with guest.connect() as connection, connection.makefile("rb") as reply:
+            connection.sendall(f"GET {META_DATA} HTTP/1.0\r\n\r\n".encode())
+            assert (b'"uuid"' in reply.read(), failures) == (True, [])
+
+
 def test_a_failed_get_is_repeated_and_a_failed_post_is_not(site):
     port = site.boot()
     failures = [(503, {}, b""), (502, {}, b""), (504, {}, b"")]
