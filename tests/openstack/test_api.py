@@ -107,14 +107,15 @@ def test_a_name_is_taken_once_and_a_port_once_on_each_network(cloud, tenant):
 
 
 def test_of_simultaneous_claims_to_a_projects_port_one_wins(cloud, tenant):
-    def claim(_):
+    def claim(port):
         try:
-            return cloud.channel(port=1999, mandatory=True, projects=[tenant.project_id]) and 201
+            return cloud.channel(port=port, mandatory=True, projects=[tenant.project_id]) and 201
         except ApiError as error:
             return error.status
 
     with ThreadPoolExecutor(4) as pool:
-        assert sorted(pool.map(claim, range(4))) == [201, 409, 409, 409]
+        for port in range(1995, 2000):
+            assert sorted(pool.map(claim, [port] * 4)) == [201, 409, 409, 409]
 
 
 @pytest.mark.parametrize("target", ["head", "--expand", "--contract"])

@@ -68,7 +68,8 @@ def search(
 
 def create(context: Any, fields: Mapping[str, Any]) -> tuple[ChannelRow, set[str]]:
     """Return the channel, and the networks on which it has been opened."""
-    if context.session.query(ChannelRow.id).count() >= MAX_CHANNELS:
+    # The lock comes first, since a transaction's first plain read fixes what all its later ones see.
+    if len(context.session.query(ChannelRow).with_for_update().all()) >= MAX_CHANNELS:
         raise refusals.TooManyChannels(limit=MAX_CHANNELS)
     row = ChannelRow(id=uuidutils.generate_uuid(), project_id=fields["project_id"])
     return row, _save(context, row, fields)
