@@ -66,7 +66,7 @@ def test_the_hosts_file_wins_a_clash_and_status_says_so(ovn_cloud):
     eventually(lambda: echo(vm.guest, channel), b"hello")
 
 
-def test_a_host_serves_through_an_outage_and_then_learns_of_a_revocation(ovs_cloud):
+def test_an_ovs_host_serves_through_an_outage_and_then_learns_of_a_revocation(ovs_cloud):
     assert ovs_cloud.doorstep.agent.running
     channel, vm = boot_with_channel(ovs_cloud)
     broker, agent = ovs_cloud.neutron.rabbit, ovs_cloud.agents[ovs_cloud.host]
