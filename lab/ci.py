@@ -16,6 +16,8 @@ _JOBS = {
     "isolated": (*_PYTEST, _ISOLATED),
     "parity": (*_PYTEST, _PARITY),
 }
+# Emulation takes long, and the row no-ipv6 also has this driver on the kernel datapath.
+_ROWS = {name: command for name, command in ROWS.items() if name != "kernel-ovs"}
 
 if __name__ == "__main__":
-    sys.exit(run_all(_JOBS | ROWS, AT_ONCE))
+    sys.exit(run_all(_JOBS | _ROWS, AT_ONCE))
