@@ -43,7 +43,8 @@ def _lookup_cpu(lab, port, count=200):
     """Return the issuer's CPU time for a token whose verdict is not kept. A stand-in answers for Neutron and Nova."""
     found = {"binding:host_id": "hv1", "device_owner": "compute:nova", "device_id": port.instance_id}
     found |= {"project_id": port.project_id, "network_id": port.network.id}
-    body = json.dumps({"port": found, "server": {"tenant_id": port.project_id, "OS-EXT-SRV-ATTR:host": "hv1"}}).encode()
+    server = {"id": port.instance_id, "tenant_id": port.project_id, "OS-EXT-SRV-ATTR:host": "hv1"}
+    body = json.dumps({"port": found, "servers": [server]}).encode()
     cloud = Upstream(lab)
     cloud.script = lambda _: (200, {}, body)
     account = SimpleNamespace(

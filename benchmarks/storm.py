@@ -14,7 +14,7 @@ from lab.openstack.neutron import Neutron
 from lab.openstack.stock_agent import StockAgent
 from lab.ovn import OvnCentral
 from lab.site import Lab
-from lab.system import wait_until
+from lab.system import ip, wait_until
 from lab.traffic import META_DATA
 from lab.vm import cloud_init
 
@@ -75,6 +75,8 @@ def _start_nova(lab, neutron, records):
 def _start_host(lab, name, nova, records):
     """Return the ports, once each guest is served."""
     cloud = OvnCloud(lab)
+    # Every side asks the same Nova, which is in another lab.
+    ip(f"route add {nova.address} via {lab.address}", namespace=cloud.host.namespace)
     network = cloud.network(CIDR)
     ports = [Port(network, _cidrs(each), each["mac_address"], each["id"], each["device_id"]) for each in records]
     cloud.save_all(ports)
