@@ -25,7 +25,8 @@ def parts():
         for driver, chosen in (("ovn", f"not ({on_ovs})"), ("ovs", on_ovs))
     }
     files = [path for folder in _BY_FILE for path in (CHECKOUT / "tests" / folder).glob("test_*.py")]
-    for path in sorted(files, key=lambda path: -path.stat().st_size):
+    # A larger file takes longer, but for the one that waits through a soak.
+    for path in sorted(files, key=lambda path: (path.name != "test_lab.py", -path.stat().st_size)):
         name = str(path.relative_to(CHECKOUT))
         commands[name] = (*_PYTEST, name)
     elsewhere = _OPENSTACK, *_LONG_RUNS, *(path.relative_to(CHECKOUT) for path in files)

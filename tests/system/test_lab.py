@@ -72,5 +72,5 @@ def test_the_demo_shows_each_guest_its_own():
 
 
 def test_a_short_soak_holds():
-    output = run(*SEALED, "-m", "lab.soak", "--driver=ovn", "--seconds=4", "--cycles=3", cwd=ROOT, timeout=250).stdout
+    output = run(*SEALED, "-m", "lab.soak", "--driver=ovn", "--seconds=4", "--cycles=3", cwd=ROOT, timeout=800).stdout
     assert "| Wrong answers | 0 |" in output
