@@ -11,7 +11,8 @@ from doorstep.agent.snapshot import Listener, Port, Services, Snapshot, VmNic
 from doorstep.common.config.loader import ConfigSource
 from doorstep.common.contracts.devices import MetadataPort
 from doorstep.common.model.cache import PortCache
-from doorstep.common.model.channels import Credentials, Endpoint, parse_channel
+from doorstep.common.model.channel_parser import parse_channel
+from doorstep.common.model.channels import Credentials, Endpoint
 from doorstep.common.model.switch import Interface, Switch
 from doorstep.common.model.vm_policy import Layers
 

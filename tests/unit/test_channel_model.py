@@ -10,7 +10,8 @@ from doorstep.agent.sources.channels_file import ChannelsFile
 from doorstep.common.config.channels_file import MAX_BYTES, parse_channels_file
 from doorstep.common.contracts import records
 from doorstep.common.errors import InputError
-from doorstep.common.model.channels import Endpoint, Part, parse_channel
+from doorstep.common.model.channel_parser import parse_channel
+from doorstep.common.model.channels import Endpoint, Part
 from lab.deployment import channels_toml
 from tests.unit.strategies import json_values, mutations_of
 

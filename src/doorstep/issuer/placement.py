@@ -9,7 +9,7 @@ import msgspec
 from doorstep.common.config import files
 from doorstep.common.errors import InputError
 from doorstep.common.model import text, toml
-from doorstep.common.model.channels import parse_host
+from doorstep.common.model.channel_parser import parse_host
 from doorstep.issuer.settings import host_name, may_be_one_host
 from doorstep.issuer.verdicts import Claim, not_on_host
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from doorstep.common.config.reader import Reader, as_listen, as_origin, as_path
 from doorstep.common.errors import InputError
-from doorstep.common.model.channels import parse_host
+from doorstep.common.model.channel_parser import parse_host
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ from typing import Any
 from openstackclient.identity import common as identity
 from osc_lib.cli import parseractions
 
-from doorstep.common.model.channels import PROTOCOLS
+from doorstep.common.model.channel_parser import PROTOCOLS
 
 # Each field has its placeholder and its help. An empty value clears the field.
 _VALUES = {

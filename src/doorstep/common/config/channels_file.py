@@ -5,7 +5,8 @@ from pathlib import Path
 from doorstep.common.config import files
 from doorstep.common.errors import InputError
 from doorstep.common.model import clashes, text, toml
-from doorstep.common.model.channels import MAX_CHANNELS, MAX_PORTS, Channel, ChannelError, parse_channel
+from doorstep.common.model.channel_parser import MAX_CHANNELS, MAX_PORTS, ChannelError, parse_channel
+from doorstep.common.model.channels import Channel
 
 MAX_BYTES = 4 * 2**20
 

@@ -14,7 +14,8 @@ from doorstep.common.config.reader import Mention, Options, Reader, as_listen, a
 from doorstep.common.config.settings import Inbound, Issuer, Limits, Nova, Rate, Settings, Southbound, Timeouts
 from doorstep.common.errors import InputError
 from doorstep.common.model import policy, text
-from doorstep.common.model.channels import Endpoint, parse_endpoint, parse_host
+from doorstep.common.model.channel_parser import parse_endpoint, parse_host
+from doorstep.common.model.channels import Endpoint
 
 DEFAULT_FILE = Path("/etc/doorstep/doorstep.conf")
 DEFAULT_FOLDER = Path("/etc/doorstep/doorstep.conf.d")

@@ -14,7 +14,8 @@ from oslo_config import cfg
 from doorstep.common import syscalls
 from doorstep.common.errors import InputError
 from doorstep.common.model import text
-from doorstep.common.model.channels import Endpoint, parse_endpoint
+from doorstep.common.model.channel_parser import parse_endpoint
+from doorstep.common.model.channels import Endpoint
 
 MAX_BYTES = 2**20
 MAX_LINE_LENGTH = 16384

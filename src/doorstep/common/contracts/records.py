@@ -27,7 +27,8 @@ from typing import Any, TypeVar
 
 from doorstep.common.errors import InputError
 from doorstep.common.model import text
-from doorstep.common.model.channels import EVERYONE, MAX_CHANNELS, Channel, parse_channel
+from doorstep.common.model.channel_parser import MAX_CHANNELS, parse_channel
+from doorstep.common.model.channels import EVERYONE, Channel
 from doorstep.common.model.policy import Overrides, usable_overrides
 
 CHANNELS_KEY = "doorstep:channels"

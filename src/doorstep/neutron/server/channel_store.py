@@ -9,7 +9,8 @@ from oslo_db import exception as db_exceptions
 from oslo_utils import uuidutils
 
 from doorstep.common.contracts import records
-from doorstep.common.model.channels import EVERYONE, MAX_CHANNELS, MAX_PORTS, ChannelError, parse_channel
+from doorstep.common.model.channel_parser import MAX_CHANNELS, MAX_PORTS, ChannelError, parse_channel
+from doorstep.common.model.channels import EVERYONE
 from doorstep.common.model.clashes import Claims
 from doorstep.neutron.server import api, definitions, openings, refusals
 from doorstep.neutron.server.tables import ChannelRow, OfferRow, OpeningRow

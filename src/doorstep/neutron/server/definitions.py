@@ -5,7 +5,8 @@ from typing import Any
 
 from doorstep.common.contracts import records
 from doorstep.common.model import clashes
-from doorstep.common.model.channels import Channel, parse_channel
+from doorstep.common.model.channel_parser import parse_channel
+from doorstep.common.model.channels import Channel
 from doorstep.neutron.server import refusals
 
 

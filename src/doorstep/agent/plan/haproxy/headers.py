@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from doorstep.agent.plan.haproxy.syntax import guest, literal
 from doorstep.agent.snapshot import Listener
-from doorstep.common.model.channels import Channel, Part, parse_template
+from doorstep.common.model.channel_parser import parse_template
+from doorstep.common.model.channels import Channel, Part
 
 # A line of HAProxy's configuration may have 64 words.
 _MOST_CHECK_HEADERS = 16
