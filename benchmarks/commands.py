@@ -4,12 +4,11 @@ import statistics
 import time
 
 from benchmarks import tools
-from benchmarks.scale import TRUNKS, populate
+from benchmarks.scale import populate
 from benchmarks.tools import Plugger, Table, ms
 from lab.agent import COMMAND
-from lab.clouds.base import Port
 from lab.deployment import Deployment
-from lab.greed import LARGEST_TRUNK
+from lab.greed import add_largest_trunk, has_its_trunk
 from lab.instant import InstantUpstream
 from lab.site import Lab
 from lab.system import wait_until
@@ -30,11 +29,8 @@ def _median_seconds(site, words):
 
 def _fill(site, parent):
     """Give the port the largest trunk, and open as many channels to everyone as a host takes."""
-    network = site.cloud.network("10.64.0.0/16")
-    vlans = range(2, LARGEST_TRUNK + 1)
-    parent.subports = [Port(network, network.allocate(), parent=parent, vlan=n, instance_id="") for n in vlans]
-    site.cloud.add_subport(parent, network, 1)
-    wait_until(lambda: parent.guest.request(TRUNKS).text.count("segmentation_id") == LARGEST_TRUNK, "the trunk", 120)
+    add_largest_trunk(site.cloud, parent, site.cloud.network("10.64.0.0/16"))
+    wait_until(lambda: has_its_trunk(parent), "the trunk", 120)
     keys = {"protocol": "udp", "backends": [site.nova], "networks": ["*"]}
     site.set_channels(200, **{f"c{number}": keys | {"port": 1000 + number} for number in range(1000)})
 

@@ -36,16 +36,17 @@ class Scene:
         self.greedy = [parent, site.boot(instance_id=parent.instance_id)]
         network = site.cloud.network("10.64.0.0/16", "fd00:9::/64")
         site.cloud.add_subport(self.neighbour, network, 1)
-        if driver == "ovs":
-            vlans = range(2, LARGEST_TRUNK + 1)
-            parent.subports = [Port(network, network.allocate(), parent=parent, vlan=n, instance_id="") for n in vlans]
-        subport = site.cloud.add_subport(parent, network, 1)
+        subport = (
+            add_largest_trunk(site.cloud, parent, network)
+            if driver == "ovs"
+            else site.cloud.add_subport(parent, network, 1)
+        )
         if driver == "ovs":
             site.cloud.plug(subport, site.cloud.guest_for(subport), vouched=False)
             site.wait_served(subport)
             self.greedy.append(subport)
         for port in (parent, self.neighbour):
-            wait_until(partial(_has_its_trunk, port), "the trunk", 60)
+            wait_until(partial(has_its_trunk, port), "the trunk", 60)
         everyone, echo = {"networks": ["*"]}, Echo(lab)
         self.channels = {
             "stream": {"protocol": "tcp", "port": ECHO_PORT, "backends": [echo], **everyone},
@@ -66,7 +67,14 @@ class Scene:
         return [partial(ask, "/openstack"), partial(ask, META_DATA), partial(ask, "/", WEB_PORT), partial(_ping, guest)]
 
 
-def _has_its_trunk(port):
+def add_largest_trunk(cloud, parent, network):
+    """On the `ovs` driver, one record names all the subports. Return the first, which alone can be plugged."""
+    vlans = range(2, LARGEST_TRUNK + 1)
+    parent.subports = [Port(network, network.allocate(), parent=parent, vlan=n, instance_id="") for n in vlans]
+    return cloud.add_subport(parent, network, 1)
+
+
+def has_its_trunk(port):
     return port.guest.request("/doorstep/v1/trunks").text.count("segmentation_id") == len(port.subports)
 
 
